@@ -1,0 +1,37 @@
+"""What all settings share: strict keys, and errors in the user's terms."""
+
+from typing import Annotated, Any, Self, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, ConfigDict
+
+from pyhf_neural.errors import UserError, unknown
+
+T = TypeVar("T")
+OneOrMany = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+
+
+class Settings(pydantic.BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, content: Any) -> Any:
+        for key in content if isinstance(content, dict) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", str(key), cls.model_fields)
+        return content
+
+    @classmethod
+    def parse(cls, content: Any, **context: Any) -> Self:
+        try:
+            return cls.model_validate(content, context=context)
+        except pydantic.ValidationError as error:
+            lines = []
+            for problem in error.errors()[:5]:
+                where = ".".join(str(part) for part in problem["loc"])
+                message = problem["msg"].removeprefix("Value error, ")
+                if problem["type"] != "value_error" and isinstance(problem["input"], str | float | int):
+                    message += f", not {str(problem['input'])[:80]!r}"
+                lines.append(f"{where}: {message}" if where else message)
+            raise UserError("\n".join(lines)) from error

@@ -1,0 +1,1 @@
+"""Files and arrays to chunks of events: expressions, objects, layouts and histograms."""

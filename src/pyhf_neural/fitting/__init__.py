@@ -1,0 +1,1 @@
+"""The optimizer, and inference on top of pyhf."""

@@ -1,0 +1,54 @@
+"""Model files: one safetensors file, with a JSON header. Loading one runs no code."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import torch
+
+from pyhf_neural.aliases import Array, Json, PathLike
+from pyhf_neural.errors import UserError, reading
+from pyhf_neural.storage import check_stamp, stamp, write_bytes
+
+
+def _digest(arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def save_model(path: PathLike, kind: str, header: Json, parts: Mapping[str, Mapping[str, Array]]) -> None:
+    arrays = {f"{part}/{name}": np.array(array, order="C") for part in parts for name, array in parts[part].items()}
+    header = stamp(kind) | header | {"sha256": _digest(arrays)}
+    write_bytes(path, safetensors.numpy.save(arrays, metadata={"header": json.dumps(header)}))
+
+
+def load_model(path: PathLike, kind: str) -> tuple[Json, dict[str, dict[str, Array]]]:
+    with reading(path), safetensors.safe_open(path, framework="numpy") as file:
+        header = json.loads((file.metadata() or {}).get("header", "{}"))
+        check_stamp(header, kind, path)
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if _digest(arrays) != header["sha256"]:
+        raise UserError(f"{path} is damaged: its content doesn't match its checksum.")
+    parts: dict[str, dict[str, Array]] = {}
+    for key, array in arrays.items():
+        part, name = key.split("/", 1)
+        parts.setdefault(part, {})[name] = array
+    return header, parts
+
+
+def state_of(module: torch.nn.Module) -> dict[str, Array]:
+    return {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
+
+
+def restore(module: torch.nn.Module, state: Mapping[str, Array]) -> None:
+    # Training decides the size of some buffers.
+    for name, buffer in module.named_buffers():
+        if name in state:
+            buffer.resize_(state[name].shape)
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in state.items()})
+    module.eval()

@@ -1,0 +1,1 @@
+"""What the networks hand on to workspaces, reports and exports. Nothing here needs torch."""

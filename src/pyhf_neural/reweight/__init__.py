@@ -1,0 +1,1 @@
+"""DSNN reweighting: features, networks, calibration, the BDT baseline and closure."""

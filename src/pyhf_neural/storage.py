@@ -1,0 +1,91 @@
+"""Writing files safely, and the format versions of what users store."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pyhf_neural.aliases import Json, PathLike
+from pyhf_neural.errors import UserError, reading
+
+FORMAT_VERSIONS = {"reweighter": 1, "unfolder": 1, "spectrum": 1, "variations": 1}
+
+
+def stamp(kind: str) -> Json:
+    """The keys that every stored file of this kind starts with."""
+    return {"format": f"pyhf-neural {kind}", "format_version": FORMAT_VERSIONS[kind]}
+
+
+def check_stamp(header: Any, kind: str, path: PathLike) -> None:
+    found = header.get("format") if isinstance(header, dict) else None
+    if found != stamp(kind)["format"]:
+        raise UserError(f"{path} is not a pyhf-neural {kind}" + (f", but a {found}." if found else "."))
+    if header["format_version"] > FORMAT_VERSIONS[kind]:
+        raise UserError(
+            f"{path} has format version {header['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade pyhf-neural."
+        )
+
+
+def protect(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
+    """Refuse to write over an input, under whatever name or link it is reached."""
+    sources = [Path(source) for source in inputs if Path(source).exists()]
+    for output in map(Path, outputs):
+        if output.exists() and any(output.samefile(source) for source in sources):
+            raise UserError(f"{output} is an input, and would be overwritten. Choose another output.")
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` only once it is written whole."""
+    target = Path(path)
+    if target.is_dir():
+        raise UserError(f"{target} is a folder. Give the name of a file to write.")
+    partial = target.with_name(f".partial-{os.getpid()}-{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror or error}") from error
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: PathLike, content: Any, *, indent: int | None = 1) -> None:
+    text = json.dumps(content, indent=indent, allow_nan=False, default=lambda array: array.tolist())
+    write_bytes(path, (text + "\n").encode())
+
+
+def read_json(path: PathLike) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> Json:
+        content = dict(pairs)
+        if len(content) < len(pairs):
+            keys = [key for key, _ in pairs]
+            raise UserError(f"{path} repeats the key '{max(keys, key=keys.count)}'.")
+        return content
+
+    with reading(path):
+        return json.loads(Path(path).read_bytes(), object_pairs_hook=unique)
+
+
+def checksum(path: PathLike) -> str:
+    with reading(path), Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_name(name: str) -> str:
+    """A user's name as one path component. Distinct names stay distinct, also where case is ignored."""
+    if re.fullmatch(r"[a-z0-9_]{1,80}", name):
+        return name
+    return f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:80]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

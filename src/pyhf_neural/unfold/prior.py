@@ -1,0 +1,191 @@
+"""The truth-level prior of a data set, found from its reco moments.
+
+The training pairs are reweighted by a smooth function of truth until their reco moments match the data's:
+log w = f(first) + sum over the other open coordinates of g(first, other), with penalised B-splines.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from scipy import linalg, sparse
+from scipy.interpolate import BSpline
+from scipy.ndimage import gaussian_filter1d
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from pyhf_neural.aliases import Array
+from pyhf_neural.unfold.moments import ACROSS, COARSE, FINE, Grid, Moments
+
+ROWS = 192
+KNOTS, CROSSED_KNOTS = 64, (8, 10)
+TABLE, CROSSED_TABLE = 1024, 96
+LIMIT = 25.0
+LOCALITY, POOLING = 3.0, 0.05
+
+_threads = cache(ThreadpoolController)
+
+
+def _splines(count: int, points: int) -> Array:
+    """Cubic B-splines at the centres of equal bins."""
+    knots = np.arange(-3, count + 1) / (count - 3)
+    return BSpline.design_matrix((np.arange(points) + 0.5) / points, knots, 3).toarray()
+
+
+class Smoothness(NamedTuple):
+    """A basis, the differences of its coefficients to penalise, and which of those share a strength."""
+
+    basis: Array
+    differences: Array
+    sharing: Array
+
+
+@cache
+def _along_first() -> Smoothness:
+    # Neighbours share a strength, so a peak may be sharp while the rest stays smooth.
+    position = np.arange(KNOTS - 2)
+    sharing = np.exp(-0.5 * ((position[:, None] - position) / LOCALITY) ** 2) + POOLING / KNOTS
+    return Smoothness(_splines(KNOTS, ROWS), np.diff(np.eye(KNOTS), 2, axis=0), sharing)
+
+
+@cache
+def _crossed() -> Smoothness:
+    rows, columns = (np.eye(count) for count in CROSSED_KNOTS)
+    groups = [
+        np.kron(rows.mean(0, keepdims=True), np.diff(columns, axis=0)),
+        np.kron(np.diff(rows, axis=0), np.diff(columns, axis=0)),
+    ]
+    basis = np.kron(_splines(len(rows), ROWS), _splines(len(columns), ACROSS))
+    return Smoothness(basis, np.vstack(groups), linalg.block_diag(*(np.ones((len(g), len(g))) for g in groups)))
+
+
+class Match(NamedTuple):
+    coefficients: Array
+    covariance: Array
+    chi2: float
+    ndf: float
+
+
+def _match(response: sparse.csr_array, offset: Array, counts: Array, smooth: Smoothness) -> Match:
+    """Maximise the penalised Poisson likelihood of `counts`, and with it the evidence for the penalties' strengths."""
+    simulated = response.sum(axis=1)
+    used = simulated > 1e-6
+    response, simulated, counts = response[used], simulated[used], np.maximum(counts[used], 0)
+    basis, differences, sharing = smooth
+    offset = offset + np.log(max(counts.sum(), 1e-9) / (response @ np.exp(offset)).sum())
+    theta, strength = np.zeros(basis.shape[1]), np.full(len(differences), 20.0)
+
+    def predict(theta: Array) -> tuple[Array, Array]:
+        weights = np.exp(np.clip(offset + basis @ theta, -LIMIT, LIMIT))
+        return weights, np.maximum(response @ weights, 1e-12)
+
+    weights, expected = predict(theta)
+    for iteration in range(40):
+        penalty = differences.T @ (strength[:, None] * differences) + 0.01 * np.eye(len(theta))
+        # A cell counts for less where the simulation has fewer entries than the data.
+        trust = 1 / (1 + expected / simulated)
+        jacobian = response @ (weights[:, None] * basis)
+        fisher = jacobian.T @ ((trust / expected)[:, None] * jacobian)
+        covariance = np.linalg.inv(fisher + penalty)
+        gradient = jacobian.T @ (trust * (counts / expected - 1)) - penalty @ theta
+        step = covariance @ gradient
+        for size in 0.5 ** np.arange(20):
+            trial = theta + size * step
+            weights, new = predict(trial)
+            gain = trust @ (counts * np.log(new / expected) - new + expected)
+            if gain >= (trial @ penalty @ trial - theta @ penalty @ theta) / 2:
+                break
+        theta, expected = trial, new
+        if iteration > 5 and gradient @ step < 0.02:
+            break
+        # Fellner and Schall's update: each strength is its share of the degrees of freedom over its square.
+        freedom = strength * ((differences @ (np.linalg.inv(penalty) - covariance)) * differences).sum(1)
+        strength = np.clip((sharing @ freedom + 1e-3) / (sharing @ (differences @ theta) ** 2 + 1e-6), 0.3, 1e4)
+    filled = expected > 5
+    chi2 = (trust * (counts - expected) ** 2 / expected)[filled].sum()
+    return Match(theta, covariance, chi2, max(filled.sum() - (covariance * fisher).sum(), 1))
+
+
+@dataclass(frozen=True)
+class Prior:
+    """`tables` hold log w: one row of the first coordinate, then it against each of the other `axes`.
+
+    `modes` are the one-sigma changes of log w along the first coordinate that the data leave open.
+    """
+
+    grid: Grid
+    axes: list[int]
+    tables: list[Array]
+    modes: Array
+    chi2: float
+    ndf: float
+
+    def log_weight(self, points: Tensor) -> Tensor:
+        """For truth coordinates, (objects, draws, features)."""
+        low, high = (torch.as_tensor(edge).to(points) for edge in (self.grid.low, self.grid.high))
+        position = (points - low) * (2 / (high - low)) - 1
+        total = torch.zeros_like(points[..., 0])
+        for axis, table in zip(self.axes, self.tables, strict=True):
+            image = torch.as_tensor(table).to(points)[None, None]
+            total += grid_sample(image, position[None, ..., [0, axis]], padding_mode="border", align_corners=False)[0, 0]
+        return total
+
+
+@dataclass(frozen=True)
+class PriorFitter:
+    """For each of a Moments' histograms, the training pairs' weights by reco cell and truth cell."""
+
+    grid: Grid
+    axes: list[int]
+    responses: list[sparse.csr_array]
+
+    @classmethod
+    def learn(cls, truth: Array, reco: Array, weight: Array, reco_grid: Grid, axes: list[int]) -> Self:
+        grid = Grid.learn(truth)
+        columns = [grid.bins(truth, 0, ROWS), *(grid.cells(truth, axis, ROWS) for axis in axes[1:])]
+        responses = []
+        for index, (row, column) in enumerate(zip(reco_grid.reco_cells(reco, axes), columns, strict=True)):
+            shape = (COARSE * ACROSS, ROWS * ACROSS) if index else (FINE, ROWS)
+            table = np.bincount(row * shape[1] + column, weight, shape[0] * shape[1]).reshape(shape)
+            responses.append(sparse.csr_array(np.maximum(table, 0)))
+        return cls(grid, axes, responses)
+
+    def arrays(self) -> dict[str, Array]:
+        stored = {"low": self.grid.low, "high": self.grid.high}
+        for index, response in enumerate(self.responses):
+            stored |= {f"{index}.{name}": np.asarray(getattr(response, name)) for name in ("data", "indices", "indptr", "shape")}
+        return stored
+
+    @classmethod
+    def from_arrays(cls, stored: dict[str, Array], axes: list[int]) -> Self:
+        responses = [
+            sparse.csr_array(tuple(stored[f"{i}.{name}"] for name in ("data", "indices", "indptr")), tuple(stored[f"{i}.shape"]))
+            for i in range(len(axes))
+        ]
+        return cls(Grid(stored["low"], stored["high"]), axes, responses)
+
+    def fit(self, moments: Moments) -> Prior:
+        # These matrices are small enough that threads only wait for each other.
+        with _threads().limit(limits=1, user_api="blas"):
+            return self._fit(moments)
+
+    def _fit(self, moments: Moments) -> Prior:
+        per_weight = moments.powers[0] / moments.sizes[1]
+        first = _match(self.responses[0], np.zeros(ROWS), moments.spectrum * per_weight, _along_first())
+        tables, matches = [(_splines(KNOTS, TABLE) @ first.coefficients)[None]], [first]
+        offset = np.repeat(_along_first().basis @ first.coefficients, ACROSS)
+        for response, counts in zip(self.responses[1:], moments.crossed, strict=True):
+            match = _match(response, offset, counts * per_weight, _crossed())
+            # Normalise at each value of the first coordinate, whose spectrum is already matched.
+            reference = gaussian_filter1d(response.sum(axis=0).reshape(ROWS, ACROSS), 2, axis=0) + 1e-9
+            factor = np.exp(_crossed().basis @ match.coefficients).reshape(ROWS, ACROSS)
+            norm = np.log((reference * factor).sum(1) / reference.sum(1))
+            surface = match.coefficients.reshape(CROSSED_KNOTS).T @ _splines(CROSSED_KNOTS[0], ROWS).T
+            tables.append(_splines(CROSSED_KNOTS[1], CROSSED_TABLE) @ surface - norm)
+            matches.append(match)
+        modes = _splines(KNOTS, TABLE) @ np.linalg.cholesky((first.covariance + first.covariance.T) / 2)
+        chi2, ndf = sum(match.chi2 for match in matches), sum(match.ndf for match in matches)
+        return Prior(self.grid, self.axes, [table.astype(np.float32) for table in tables], modes, chi2, ndf)

@@ -1,0 +1,1 @@
+"""Histograms to modifiers, channels and patches."""
