@@ -8,7 +8,7 @@ _HOMES = {
     "errors": ["UserError"],
     "parallel": ["cluster"],
     "events.sample": ["Sample"],
-    "results.variation": ["Variation"],
+    "results.variation": ["Variation", "load_variations"],
     "results.spectrum": ["Spectrum"],
     "reweight.reweighter": ["Reweighter"],
     "unfold.unfolder": ["Unfolder"],
@@ -19,6 +19,12 @@ _HOMES = {
     "workspace.unfolded": ["Prediction", "spectrum_workspace", "add_spectrum"],
     "fitting.optimizer": ["NewtonOptimizer"],
     "fitting.inference": ["Inference", "fit"],
+    "export.cabinetry": ["cabinetry_router", "to_cabinetry"],
+    "export.hepdata": ["write_hepdata"],
+    "export.onnx": ["write_onnx"],
+    "export.root": ["write_histograms"],
+    "export.tables": ["write_factors", "write_unfolded"],
+    "report.figures": ["plot"],
     "pipeline.run": ["run"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 from pyhf_neural.errors import UserError, optional
 from pyhf_neural.progress import progress
@@ -42,6 +44,14 @@ def cluster(where: Any) -> Iterator[Any]:
                 raise UserError(f"Cannot reach a Dask scheduler at '{where}': {error}") from error
         stack.callback(_client.reset, _client.set(client))
         yield client
+
+
+_blas = cache(ThreadpoolController)
+
+
+def one_blas_thread() -> Any:
+    """A context for small matrices, where threads only wait for each other."""
+    return _blas().limit(limits=1, user_api="blas")
 
 
 def on_cluster() -> bool:

@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from pyhf_neural.aliases import Json, PathLike
 from pyhf_neural.errors import UserError, reading
 
-FORMAT_VERSIONS = {"reweighter": 1, "unfolder": 1, "spectrum": 1, "variations": 1}
+FORMAT_VERSIONS = {"reweighter": 1, "unfolder": 1, "spectrum": 1, "variations": 1, "modifiers": 1}
+_inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
 
 def stamp(kind: str) -> Json:
@@ -31,20 +33,36 @@ def check_stamp(header: Any, kind: str, path: PathLike) -> None:
         )
 
 
-def protect(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
-    """Refuse to write over an input, under whatever name or link it is reached."""
-    sources = [Path(source) for source in inputs if Path(source).exists()]
-    for output in map(Path, outputs):
-        if output.exists() and any(output.samefile(source) for source in sources):
-            raise UserError(f"{output} is an input, and would be overwritten. Choose another output.")
+@contextmanager
+def protecting(inputs: Iterable[PathLike], output: PathLike | None = None) -> Iterator[None]:
+    """Inside, nothing is written over these files, under any name or link. `output` is checked before work starts."""
+    token = _inputs.set((*_inputs.get(), *(Path(source) for source in inputs if Path(source).exists())))
+    try:
+        if output is not None:
+            _check_target(Path(output))
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def is_input(path: Path) -> bool:
+    return path.exists() and any(path.samefile(source) for source in _inputs.get())
+
+
+def _check_target(target: Path) -> None:
+    if target.is_dir():
+        raise UserError(f"{target} is a folder. Give the name of a file to write.")
+    if is_input(target):
+        raise UserError(f"{target} is an input, and would be overwritten. Choose another output.")
+    if target.exists() and not target.is_file():
+        raise UserError(f"{target} is not a regular file, and would be replaced by one. Choose another output.")
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only once it is written whole."""
     target = Path(path)
-    if target.is_dir():
-        raise UserError(f"{target} is a folder. Give the name of a file to write.")
+    _check_target(target)
     partial = target.with_name(f".partial-{os.getpid()}-{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +103,7 @@ def checksum(path: PathLike) -> str:
 
 
 def file_name(name: str) -> str:
-    """A user's name as one path component. Distinct names stay distinct, also where case is ignored."""
-    if re.fullmatch(r"[a-z0-9_]{1,80}", name):
+    """A user's name as one path component. Distinct names stay distinct."""
+    if re.fullmatch(r"[A-Za-z0-9_]{1,80}", name):
         return name
     return f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:80]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,5 +1,6 @@
 """What all settings share: strict keys, and errors in the user's terms."""
 
+import re
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
@@ -9,6 +10,14 @@ from pyhf_neural.errors import UserError, unknown
 
 T = TypeVar("T")
 OneOrMany = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+
+
+def _whole(value: Any) -> Any:
+    """Let 1e5 be a count."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
+
+
+Count = Annotated[int, BeforeValidator(_whole), pydantic.Field(ge=1)]
 
 
 class Settings(pydantic.BaseModel):

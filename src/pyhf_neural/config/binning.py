@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from pyhf_neural.config.base import Settings
+from pyhf_neural.config.base import Count, Settings
 
 MAX_BINS = 10_000
 MAX_SPECTRUM_BINS = 1000
@@ -14,7 +14,7 @@ MAX_SPECTRUM_BINS = 1000
 class _Range(Settings):
     start: float
     stop: float
-    count: int = Field(ge=1, le=MAX_BINS)
+    count: Count = Field(le=MAX_BINS)
     log: bool = False
 
 
@@ -25,7 +25,10 @@ def _expand(bins: Any) -> Any:
     if span.log and min(span.start, span.stop) <= 0:
         raise ValueError("logarithmic bins need a positive start and stop")
     inner = [i / span.count for i in range(1, span.count)]
-    edges = [span.start * (span.stop / span.start) ** f if span.log else span.start + (span.stop - span.start) * f for f in inner]
+    edges = [
+        span.start * (span.stop / span.start) ** f if span.log else span.start + (span.stop - span.start) * f
+        for f in inner
+    ]
     # Rounded, so that an edge meant to be 100 isn't 100.00000000000001.
     return [span.start, *(float(f"{edge:.14g}") for edge in edges), span.stop]
 
@@ -36,4 +39,6 @@ def _rising(edges: list[float]) -> list[float]:
     return edges
 
 
-Edges = Annotated[list[float], Field(min_length=2, max_length=MAX_BINS + 1), BeforeValidator(_expand), AfterValidator(_rising)]
+Edges = Annotated[
+    list[float], Field(min_length=2, max_length=MAX_BINS + 1), BeforeValidator(_expand), AfterValidator(_rising)
+]

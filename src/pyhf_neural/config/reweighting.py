@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from pyhf_neural.config.base import OneOrMany, Settings
+from pyhf_neural.config.base import Count, OneOrMany, Settings
 
 Effect = Literal["full", "acceptance", "shape"]
 
@@ -13,7 +13,7 @@ class ReweighterSettings(Settings):
     method: Literal["dsnn", "bdt"] = "dsnn"
     preset: Literal["default", "paper"] = "default"
     observables: OneOrMany[str] = []
-    steps: int | None = Field(default=None, ge=1)
+    steps: Count | None = None
 
     @model_validator(mode="after")
     def _bdt_has_inputs(self) -> Self:

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from pyhf_neural.config.base import Settings
+from pyhf_neural.config.base import Count, Settings
 from pyhf_neural.config.objects import ObjectSpec
 
 Kind = Literal["log", "linear", "angle", "mass"]
@@ -51,7 +51,7 @@ class UnfolderSettings(Settings):
     event: str | None = None
     preset: Literal["default", "paper"] = "default"
     moments: Literal["spectrum", "six", "none"] | None = None
-    steps: int | None = Field(default=None, ge=1)
+    steps: Count | None = None
 
     @property
     def kinds(self) -> dict[str, Kind]:

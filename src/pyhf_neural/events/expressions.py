@@ -123,7 +123,8 @@ def reads_lists(text: str) -> bool:
     """Whether the expression indexes or reduces a list."""
     reducers = {("sum", 1), ("length", 1), ("min", 1), ("max", 1)}
     return any(
-        isinstance(node, AST.Matrix) or (isinstance(node, AST.Call) and (node.function, len(node.arguments)) in reducers)
+        isinstance(node, AST.Matrix)
+        or (isinstance(node, AST.Call) and (node.function, len(node.arguments)) in reducers)
         for node in _walk(parse(text))
     )
 

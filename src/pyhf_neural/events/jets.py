@@ -104,7 +104,9 @@ class Side:
             return self.selected(read_objects(chunk, self.spec))
         tables = [pad(chunk.raw(text), len(chunk))[0] for text in self.expressions]
         present = ~np.logical_and.reduce([np.isnan(table) for table in tables])
-        for i, (table, text, kind) in enumerate(zip(tables, self.expressions, self.settings.kinds.values(), strict=True)):
+        for i, (table, text, kind) in enumerate(
+            zip(tables, self.expressions, self.settings.kinds.values(), strict=True)
+        ):
             chunk.require((np.isfinite(table) | ~present).all(axis=1), text)
             if kind == "log" and (table <= 0).any():
                 raise UserError(f"{chunk.origin}: '{text}' is not always positive, so its kind must be linear.")

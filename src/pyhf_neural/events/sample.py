@@ -108,7 +108,9 @@ class Sample:
         if cross_section is not None:
             total = self.total() if sum_of_weights is None else sum_of_weights
             if total <= 0:
-                raise UserError(f"The weights of {self} add up to {total:g}, so they can't be scaled to a cross-section.")
+                raise UserError(
+                    f"The weights of {self} add up to {total:g}, so they can't be scaled to a cross-section."
+                )
             scale *= cross_section / total
         self.cut, self.scale = cut, scale
 
@@ -169,7 +171,9 @@ class Sample:
         return {name for text in texts for name in expressions.branches(text, source.branches, source.name)}
 
 
-def _process(function: Callable[[Chunk], Result], sample: Sample, task: tuple[Piece, set[str], int]) -> Iterator[Result]:
+def _process(
+    function: Callable[[Chunk], Result], sample: Sample, task: tuple[Piece, set[str], int]
+) -> Iterator[Result]:
     piece, needed, first_row = task
     start = piece.start
     for size, columns in piece.source.read(needed, piece.start, piece.stop):
@@ -178,7 +182,9 @@ def _process(function: Callable[[Chunk], Result], sample: Sample, task: tuple[Pi
         chunk = Chunk(piece.source.name, columns, entry, entry + first_row, np.ones(size))
         chunk = chunk.where(chunk.passes(sample.cut) & (chunk.row % sample.stride == 0))
         if len(chunk):
-            chunk.weight[:] = chunk.values(sample.weight) * sample.scale * (sample.factor(chunk) if sample.factor else 1)
+            chunk.weight[:] = (
+                chunk.values(sample.weight) * sample.scale * (sample.factor(chunk) if sample.factor else 1)
+            )
             yield function(chunk)
 
 

@@ -16,7 +16,17 @@ from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import profiles
 from pyhf_neural.fitting.optimizer import FitError, bin_name, newton, prepare
 from pyhf_neural.fitting.problem import Problem, blinded
-from pyhf_neural.fitting.results import Estimate, Exclusion, FitResult, Impacts, Ranking, Scan, Significance, Toys, Yields
+from pyhf_neural.fitting.results import (
+    Estimate,
+    Exclusion,
+    FitResult,
+    Impacts,
+    Ranking,
+    Scan,
+    Significance,
+    Toys,
+    Yields,
+)
 from pyhf_neural.parallel import parallel_map
 from pyhf_neural.workspace.files import load_workspace, named
 
@@ -30,7 +40,13 @@ class Inference:
     """A workspace (file or dict) with patches applied. The data of `blind` channels are never used."""
 
     def __init__(
-        self, workspace: Any, patches: Sequence[Any] = (), *, patch_name: str | None = None, measurement: str | None = None, blind: Sequence[str] = ()
+        self,
+        workspace: Any,
+        patches: Sequence[Any] = (),
+        *,
+        patch_name: str | None = None,
+        measurement: str | None = None,
+        blind: Sequence[str] = (),
     ) -> None:
         self.workspace = load_workspace(workspace, patches, patch_name=patch_name, measurement=measurement)
         measurements = self.workspace["measurements"]
@@ -51,20 +67,31 @@ class Inference:
         problem, config = self.problem, self.model.config
         result = problem.minimise(errors=True)
         x, names, constraints = np.asarray(result.x), config.par_names, prepare(self.model)[1]
-        notes = [f"'{names[i]}' ends on its bound, {x[i]:g}, so its uncertainty is only indicative." for i in np.flatnonzero(result.at_bound)]
+        notes = [
+            f"'{names[i]}' ends on its bound, {x[i]:g}, so its uncertainty is only indicative."
+            for i in np.flatnonzero(result.at_bound)
+        ]
         expected = np.asarray(self.model.expected_actualdata(x))
-        notes += [f"The best fit expects {expected[i]:.3g} events in {bin_name(self.model, i)}." for i in np.flatnonzero(expected < -1e-9)]
+        notes += [
+            f"The best fit expects {expected[i]:.3g} events in {bin_name(self.model, i)}."
+            for i in np.flatnonzero(expected < -1e-9)
+        ]
         for note in notes:
             log.warning("%s", note)
         centres = problem.data[config.nmaindata :].copy()
         centres[constraints.is_poisson] /= constraints.factor
         pulls = {
-            names[i]: Estimate(float((x[i] - centre) / constraints.widths[i]), float(result.unc[i] / constraints.widths[i]))
+            names[i]: Estimate(
+                float((x[i] - centre) / constraints.widths[i]), float(result.unc[i] / constraints.widths[i])
+            )
             for i, centre in zip(constraints.parameter, centres, strict=True)
             if not problem.fixed[i]
         }
         # Against the saturated model. Bins with neither data nor prediction carry no information.
-        ndf = int(((abs(expected) > 1e-30) | (problem.data[: config.nmaindata] > 0)).sum() - (~problem.fixed & (constraints.widths == 0)).sum())
+        ndf = int(
+            ((abs(expected) > 1e-30) | (problem.data[: config.nmaindata] > 0)).sum()
+            - (~problem.fixed & (constraints.widths == 0)).sum()
+        )
         chi2 = max(float(result.deviance), 0.0)
         goodness = {"chi2": chi2, "ndf": ndf, "p_value": float(chdtrc(ndf, chi2)) if ndf > 0 else None}
         notes += [f"'{name}' is blinded: its data are replaced by the expectation." for name in self.blind]
@@ -92,9 +119,18 @@ class Inference:
             raise UserError(f"CLs needs a positive {self.poi}, not {mu}.")
         options = {"calctype": "toybased", "ntoys": toys, "track_progress": False} if toys else {}
         with newton(), _numpy_seeded(seed):
-            observed, expected = pyhf.infer.hypotest(mu, self.problem.data.tolist(), self.model, **self._physical(mu).for_pyhf, return_expected_set=True, **options)
+            observed, expected = pyhf.infer.hypotest(
+                mu,
+                self.problem.data.tolist(),
+                self.model,
+                **self._physical(mu).for_pyhf,
+                return_expected_set=True,
+                **options,
+            )
         # Far from the data, both tail probabilities underflow, and CLs is 0.
-        return Exclusion(f"CLs at {self.poi} = {mu:g}", float(np.nan_to_num(observed)), np.nan_to_num(expected).tolist())
+        return Exclusion(
+            f"CLs at {self.poi} = {mu:g}", float(np.nan_to_num(observed)), np.nan_to_num(expected).tolist()
+        )
 
     def limit(self, confidence: float = 0.95) -> Exclusion:
         """The CLs upper limit on the POI. It may lie above the POI's upper bound."""
@@ -102,17 +138,33 @@ class Inference:
         guess = max(centre, 0) + 4 * (width or 1)
         with newton(), np.errstate(invalid="ignore"):
             observed, expected, (values, results) = pyhf.infer.intervals.upper_limits.toms748_scan(
-                self.problem.data.tolist(), self.model, (width or 1) / 10, guess, level=level, from_upper_limit_fn=True, **self._physical(1e6 * guess).for_pyhf
+                self.problem.data.tolist(),
+                self.model,
+                (width or 1) / 10,
+                guess,
+                level=level,
+                from_upper_limit_fn=True,
+                **self._physical(1e6 * guess).for_pyhf,
             )
         order = np.argsort(values)
         scan = {"poi": self.poi, "level": level, "values": np.array(values)[order].tolist()}
-        scan |= {key: np.nan_to_num([results[i][part] for i in order]).tolist() for part, key in enumerate(("observed", "expected"))}
-        return Exclusion(f"Upper limit on {self.poi} at {confidence:.0%} CL", float(observed), [float(each) for each in expected], scan)
+        scan |= {
+            key: np.nan_to_num([results[i][part] for i in order]).tolist()
+            for part, key in enumerate(("observed", "expected"))
+        }
+        return Exclusion(
+            f"Upper limit on {self.poi} at {confidence:.0%} CL",
+            float(observed),
+            [float(each) for each in expected],
+            scan,
+        )
 
     def significance(self) -> Significance:
         """Against a POI of 0. The expectation is for a POI of 1."""
         with newton():
-            calculator = pyhf.infer.calculators.AsymptoticCalculator(self.problem.data.tolist(), self.model, **self._physical(1).for_pyhf, test_stat="q0")
+            calculator = pyhf.infer.calculators.AsymptoticCalculator(
+                self.problem.data.tolist(), self.model, **self._physical(1).for_pyhf, test_stat="q0"
+            )
             statistic = calculator.teststatistic(0.0)
         # In sigma first, since the p-value of a large significance underflows.
         expected = float(calculator.sqrtqmuA_v)
@@ -122,9 +174,13 @@ class Inference:
     def yields(self) -> Yields:
         """Every sample before and after the fit, with the total's uncertainty by linear propagation."""
         config, (rates, constraints), best = self.model.config, prepare(self.model), self.fit()
-        stages = {"prefit": (self.problem.start, np.diag((constraints.widths * ~self.problem.fixed) ** 2)), "postfit": (best.values, best.covariance)}
+        stages = {
+            "prefit": (self.problem.start, np.diag((constraints.widths * ~self.problem.fixed) ** 2)),
+            "postfit": (best.values, best.covariance),
+        }
         channels: dict[str, Json] = {
-            name: {"data": None if name in self.blind else self.problem.data[bins].tolist()} for name, bins in config.channel_slices.items()
+            name: {"data": None if name in self.blind else self.problem.data[bins].tolist()}
+            for name, bins in config.channel_slices.items()
         }
         for stage, (x, covariance) in stages.items():
             jacobian = rates.slopes(rates.at(x)).jacobian
@@ -132,8 +188,15 @@ class Inference:
             by_sample = np.asarray(self.model.main_model.expected_data(x, return_by_sample=True))
             for channel in self.workspace["channels"]:
                 bins = config.channel_slices[channel["name"]]
-                samples = {each["name"]: by_sample[config.samples.index(each["name"]), bins].tolist() for each in channel["samples"]}
-                channels[channel["name"]][stage] = {"samples": samples, "total": by_sample[:, bins].sum(axis=0).tolist(), "uncertainty": errors[bins].tolist()}
+                samples = {
+                    each["name"]: by_sample[config.samples.index(each["name"]), bins].tolist()
+                    for each in channel["samples"]
+                }
+                channels[channel["name"]][stage] = {
+                    "samples": samples,
+                    "total": by_sample[:, bins].sum(axis=0).tolist(),
+                    "uncertainty": errors[bins].tolist(),
+                }
         return Yields(channels)
 
     def _truth(self, mu: float | None) -> Array:
@@ -141,20 +204,28 @@ class Inference:
         if mu is not None:
             truth[self.model.config.poi_index] = mu
         if not (good := np.asarray(self.model.expected_actualdata(truth)) >= 0).all():
-            raise UserError(f"At {self.poi} = {mu}, the model expects less than 0 in {bin_name(self.model, int(np.argmin(good)))}.")
+            raise UserError(
+                f"At {self.poi} = {mu}, the model expects less than 0 in {bin_name(self.model, int(np.argmin(good)))}."
+            )
         return truth
 
     def asimov(self, mu: float | None = None) -> pyhf.Workspace:
         """The workspace with its data replaced by the expectation at the initial parameters, and the POI at `mu`."""
         expected = np.asarray(self.model.expected_actualdata(self._truth(mu)))
-        observations = [{"name": name, "data": expected[bins].tolist()} for name, bins in self.model.config.channel_slices.items()]
+        observations = [
+            {"name": name, "data": expected[bins].tolist()} for name, bins in self.model.config.channel_slices.items()
+        ]
         return pyhf.Workspace(dict(self.workspace) | {"observations": observations}, validate=False)
 
     def toys(self, count: int = 500, *, mu: float | None = None, seed: int = 0) -> Toys:
         """Fit pseudo-experiments, whose auxiliary measurements fluctuate too. Each has its own random stream."""
         truth, numbers = self._truth(mu), range(count)
         batches = [numbers[start : start + TOYS_PER_TASK] for start in numbers[::TOYS_PER_TASK]]
-        fits = [each for batch in parallel_map(partial(_fit_toys, self.problem, truth, seed), batches, label="Fitting toys") for each in batch]
+        fits = [
+            each
+            for batch in parallel_map(partial(_fit_toys, self.problem, truth, seed), batches, label="Fitting toys")
+            for each in batch
+        ]
         if not fits:
             raise UserError("No toy could be fitted.")
         values, uncertainties = map(list, zip(*fits, strict=True))

@@ -20,7 +20,9 @@ def _derivatives(coefficients: Array) -> Array:
 
 _CODE4P = _derivatives(np.array([0, 0, 15, 0, -10, 0, 3]) / 8)
 # code4 is the polynomial through 1 at 0 that meets both exponentials at +-1, with two derivatives.
-_CODE4 = np.linalg.inv(np.concatenate([_derivatives(np.eye(7)).transpose(0, 2, 1) @ side**_POWERS for side in (1, -1)])[:, 1:])
+_CODE4 = np.linalg.inv(
+    np.concatenate([_derivatives(np.eye(7)).transpose(0, 2, 1) @ side**_POWERS for side in (1, -1)])[:, 1:]
+)
 
 
 def histosys(code: str, alpha: Array) -> tuple[Array, Array]:

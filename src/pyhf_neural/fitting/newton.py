@@ -83,7 +83,11 @@ def _descend(likelihood: Likelihood, value: Value, low: Array, high: Array, tole
         slope = gradient @ step
         edm = -slope / 2
         if exact and edm < tolerance:
-            ways = [] if saddle is None else [_search(likelihood, value, way, -1e-3, low, high) for way in (saddle, -saddle)]
+            ways = (
+                []
+                if saddle is None
+                else [_search(likelihood, value, way, -1e-3, low, high) for way in (saddle, -saddle)]
+            )
             lower = [way for way in ways if way is not None and way.deviance < value.deviance - 1e-7]
             if not lower:
                 last = likelihood.at(np.clip(value.x + step, low, high))
@@ -99,7 +103,9 @@ def _descend(likelihood: Likelihood, value: Value, low: Array, high: Array, tole
 
 def _across_breaks(likelihood: Likelihood, value: Value, low: Array, high: Array, tolerance: float) -> Minimum:
     """Minimise within one smooth piece at a time, and step over any kink that a parameter ends on."""
-    breaks = {index: np.array(sorted(points)) for index, points in likelihood.rates.breaks.items() if low[index] < high[index]}
+    breaks = {
+        index: np.array(sorted(points)) for index, points in likelihood.rates.breaks.items() if low[index] < high[index]
+    }
     best = None
     for _ in range(MAX_STEPS):
         inner_low, inner_high, x = low.copy(), high.copy(), value.x.copy()

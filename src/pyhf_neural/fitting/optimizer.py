@@ -2,21 +2,20 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyhf
 from scipy.optimize import OptimizeResult
-from threadpoolctl import ThreadpoolController
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting.likelihood import NOTHING, Constraints, Likelihood, Value
 from pyhf_neural.fitting.newton import FLAT, eigen, minimise
 from pyhf_neural.fitting.rates import Rates, Unsupported
+from pyhf_neural.parallel import one_blas_thread
 
 log = logging.getLogger(__name__)
 
@@ -77,15 +76,9 @@ def _feasible(likelihood: Likelihood, model: pyhf.Model, x: Array, low: Array, h
     if index >= model.config.nmaindata:
         raise Infeasible("A shapesys parameter is fixed at or below 0, where its constraint is infinite.")
     expected = 0 if abs(first.means[index]) < NOTHING else first.means[index]
-    raise Infeasible(f"There are {likelihood.counts[index]:g} events in {bin_name(model, index)}, where the model predicts {expected:g}.")
-
-
-_controller = cache(ThreadpoolController)
-
-
-def _threads(size: int) -> AbstractContextManager[Any]:
-    # numpy and scipy each bring a BLAS, whose idle threads spin against each other's work.
-    return _controller().limit(limits=1, user_api="blas") if size > 100 else nullcontext()
+    raise Infeasible(
+        f"There are {likelihood.counts[index]:g} events in {bin_name(model, index)}, where the model predicts {expected:g}."
+    )
 
 
 class NewtonOptimizer:
@@ -118,7 +111,7 @@ class NewtonOptimizer:
         try:
             if objective is not pyhf.infer.mle.twice_nll:
                 raise Unsupported("the objective is not pyhf's twice_nll")
-            with _threads(len(init_pars)):
+            with one_blas_thread():
                 errors = return_uncertainties or return_correlations
                 result = self._fit(pdf, np.asarray(data, dtype=float), init_pars, par_bounds, fixed_vals or [], errors)
         except Unsupported as reason:
@@ -126,7 +119,11 @@ class NewtonOptimizer:
                 self._announced.add(str(reason))
                 log.warning("NewtonOptimizer hands this model over to pyhf's own optimizer, because %s.", reason)
             # Of pyhf's optimizers, only MINUIT gives uncertainties.
-            stock = pyhf.optimize.minuit_optimizer if return_uncertainties or return_correlations else pyhf.optimize.scipy_optimizer
+            stock = (
+                pyhf.optimize.minuit_optimizer
+                if return_uncertainties or return_correlations
+                else pyhf.optimize.scipy_optimizer
+            )
             flags = (return_fitted_val, return_result_obj, return_uncertainties, return_correlations)
             return stock().minimize(objective, data, pdf, init_pars, par_bounds, fixed_vals, *flags, **options)
         tensor = pyhf.tensorlib.astensor
@@ -136,9 +133,13 @@ class NewtonOptimizer:
         returned = [result.x, *(extra for wanted, extra in extras if wanted)]
         return tuple(returned) if len(returned) > 1 else result.x
 
-    def _fit(self, model: pyhf.Model, data: Array, start: Any, bounds: Any, fixed: Sequence[tuple[int, float]], errors: bool) -> OptimizeResult:
+    def _fit(
+        self, model: pyhf.Model, data: Array, start: Any, bounds: Any, fixed: Sequence[tuple[int, float]], errors: bool
+    ) -> OptimizeResult:
         if data.shape != (model.config.nmaindata + model.config.nauxdata,):
-            raise pyhf.exceptions.InvalidPdfData(f"The data have shape {data.shape}: they must be all bins, then the auxdata.")
+            raise pyhf.exceptions.InvalidPdfData(
+                f"The data have shape {data.shape}: they must be all bins, then the auxdata."
+            )
         if not (good := data[: model.config.nmaindata] >= 0).all():
             raise FitError(f"The data in {bin_name(model, int(np.argmin(good)))} are negative or NaN.")
         likelihood = Likelihood(*prepare(model), data)
@@ -158,8 +159,12 @@ class NewtonOptimizer:
         rounding = (1e-14 if pyhf.tensorlib.precision == "64b" else 1e-5) * 40 * likelihood.counts.sum()
         if not abs(twice_nll - minimum.value.deviance - likelihood.saturated) < 1e-6 + rounding + 1e-9 * abs(twice_nll):
             raise Unsupported("its own likelihood differs from pyhf's")
-        result = OptimizeResult(x=x, fun=twice_nll, success=True, edm=minimum.edm, nit=minimum.steps, unc=None, corr=None)
-        result.update(message="Converged.", deviance=minimum.value.deviance, at_bound=((x == low) | (x == high)) & (low < high))
+        result = OptimizeResult(
+            x=x, fun=twice_nll, success=True, edm=minimum.edm, nit=minimum.steps, unc=None, corr=None
+        )
+        result.update(
+            message="Converged.", deviance=minimum.value.deviance, at_bound=((x == low) | (x == high)) & (low < high)
+        )
         if errors:
             result.cov = covariance(likelihood, x, low < high, model.config.par_names, result.at_bound)
             result.unc = np.sqrt(result.cov.diagonal())

@@ -38,14 +38,25 @@ class Problem:
         start, bounds = (np.array(each, dtype=float) for each in settings)
         if not (good := (bounds[:, 0] <= start) & (start <= bounds[:, 1])).all():
             raise UserError(f"'{model.config.par_names[np.argmin(good)]}' starts outside its bounds.")
-        return cls(model, np.array(workspace.data(model), dtype=float), start, bounds, np.array(model.config.suggested_fixed()))
+        return cls(
+            model, np.array(workspace.data(model), dtype=float), start, bounds, np.array(model.config.suggested_fixed())
+        )
 
-    def minimise(self, start: Array | None = None, fix: Mapping[int, float] | None = None, *, errors: bool = False) -> OptimizeResult:
+    def minimise(
+        self, start: Array | None = None, fix: Mapping[int, float] | None = None, *, errors: bool = False
+    ) -> OptimizeResult:
         fixed = {index: self.start[index] for index in np.flatnonzero(self.fixed)} | dict(fix or {})
         start = self.start if start is None else start
         objective = pyhf.infer.mle.twice_nll
         return NewtonOptimizer().minimize(
-            objective, self.data, self.model, start, self.bounds, list(fixed.items()), return_result_obj=True, return_correlations=errors
+            objective,
+            self.data,
+            self.model,
+            start,
+            self.bounds,
+            list(fixed.items()),
+            return_result_obj=True,
+            return_correlations=errors,
         )[-1]
 
     def profile(self, start: Array, index: int, value: float) -> OptimizeResult | None:
@@ -62,7 +73,11 @@ class Problem:
 
     @property
     def for_pyhf(self) -> Json:
-        return {"init_pars": self.start.tolist(), "par_bounds": self.bounds.tolist(), "fixed_params": self.fixed.tolist()}
+        return {
+            "init_pars": self.start.tolist(),
+            "par_bounds": self.bounds.tolist(),
+            "fixed_params": self.fixed.tolist(),
+        }
 
 
 def blinded(workspace: pyhf.Workspace, config: Json, blind: Sequence[str]) -> pyhf.Workspace:
@@ -82,5 +97,8 @@ def blinded(workspace: pyhf.Workspace, config: Json, blind: Sequence[str]) -> py
         values |= dict(zip(names, part.minimise(fix=fix).x, strict=True))
     expected = np.asarray(full.model.expected_actualdata([values[name] for name in full.model.config.par_names]))
     slices = full.model.config.channel_slices
-    observations = [each | {"data": expected[slices[each["name"]]].tolist()} if each["name"] in blind else each for each in workspace["observations"]]
+    observations = [
+        each | {"data": expected[slices[each["name"]]].tolist()} if each["name"] in blind else each
+        for each in workspace["observations"]
+    ]
     return pyhf.Workspace(dict(workspace) | {"observations": observations}, validate=False)

@@ -44,7 +44,7 @@ def scan(problem: Problem, best: FitResult, name: str, confidence: float, points
         ends.append(far if at_bound[-1] else brentq(lambda value: rise(value) - level, centre, far, xtol=1e-5 * width))
     span = np.clip(centre + 2.5 * (np.array(ends) - centre), *problem.bounds[index])
     values = [value for value in np.linspace(span[0], span[1], points).tolist() if rise(value) < IMPOSSIBLE]
-    return Scan(name, centre, confidence, ends, at_bound, values, [rise(value) for value in values])
+    return Scan(name, *best[name], confidence, ends, at_bound, values, [rise(value) for value in values])
 
 
 def ranking(problem: Problem, best: FitResult) -> Ranking:
@@ -56,16 +56,22 @@ def ranking(problem: Problem, best: FitResult) -> Ranking:
 
         def shift(step: float) -> float:
             # Where the full step leaves no valid model, as much of it as does.
-            while step and (result := _refit(problem, best, index, np.clip(value + step, *problem.bounds[index]))) is None:
+            while (
+                step and (result := _refit(problem, best, index, np.clip(value + step, *problem.bounds[index]))) is None
+            ):
                 step *= 0.9
             return float(result.x[poi] - best.values[poi]) if step and result else 0.0
 
-        impacts = {key: [shift(-step), shift(step)] for key, step in (("prefit", widths[index]), ("postfit", uncertainty))}
+        impacts = {
+            key: [shift(-step), shift(step)] for key, step in (("prefit", widths[index]), ("postfit", uncertainty))
+        }
         return {"parameter": name, "value": value, "uncertainty": uncertainty, "pull": best.pulls.get(name), **impacts}
 
     others = [index for index in np.flatnonzero(~problem.fixed).tolist() if index != poi]
     batches = [others[start : start + 10] for start in range(0, len(others), 10)]
-    rows = [each for batch in parallel_map(lambda batch: list(map(row, batch)), batches, label="Ranking") for each in batch]
+    rows = [
+        each for batch in parallel_map(lambda batch: list(map(row, batch)), batches, label="Ranking") for each in batch
+    ]
     return Ranking(best.poi, sorted(rows, key=lambda row: -np.abs(row["postfit"]).max()))  # type: ignore[call-overload]
 
 
@@ -73,10 +79,16 @@ def impacts(problem: Problem, best: FitResult, groups: Mapping[str, Sequence[str
     config, poi = problem.model.config, best.index(best.poi)
     constrained = [name for name in config.par_order if config.param_set(name).constrained and name != best.poi]
     per_bin = [name for name, kind in config.modifiers if kind in {"staterror", "shapesys"}]
-    patterns = dict(groups) | {"unfolding": ["unfolding_*"], "MC statistics": [*per_bin, "staterror_*"], "other systematics": constrained}
+    patterns = dict(groups) | {
+        "unfolding": ["unfolding_*"],
+        "MC statistics": [*per_bin, "staterror_*"],
+        "other systematics": constrained,
+    }
     members: dict[str, list[int]] = {}
     for name in config.par_order:
-        group = next((key for key, each in patterns.items() if any(name == p or fnmatchcase(name, p) for p in each)), None)
+        group = next(
+            (key for key, each in patterns.items() if any(name == p or fnmatchcase(name, p) for p in each)), None
+        )
         if group is not None and name != best.poi:
             members.setdefault(group, []).extend(range(config.npars)[config.par_slice(name)])
     for group in groups:
@@ -89,5 +101,9 @@ def impacts(problem: Problem, best: FitResult, groups: Mapping[str, Sequence[str
         return float(link @ np.linalg.solve(best.covariance[np.ix_(free, free)], link))
 
     variances = {group: explained(members[group]) for group in patterns if group in members}
-    variances["data statistics and free factors"] = best[best.poi].uncertainty ** 2 - explained(sum(members.values(), []))  # noqa: RUF017
-    return Impacts(best.poi, best[best.poi].uncertainty, {group: float(np.sqrt(max(each, 0))) for group, each in variances.items()})
+    variances["data statistics and free factors"] = best[best.poi].uncertainty ** 2 - explained(
+        sum(members.values(), [])
+    )
+    return Impacts(
+        best.poi, best[best.poi].uncertainty, {group: float(np.sqrt(max(each, 0))) for group, each in variances.items()}
+    )

@@ -100,7 +100,10 @@ class Rates:
         self.factor_template = np.concatenate([norm_template, linear_template])
         self.factor_parameter = np.concatenate([self.norm_parameter, self.linear_parameter])
 
-        codes = {kind: getattr(model.main_model.modifiers_appliers.get(kind), "interpcode", "code4") for kind in ("histosys", "normsys")}
+        codes = {
+            kind: getattr(model.main_model.modifiers_appliers.get(kind), "interpcode", "code4")
+            for kind in ("histosys", "normsys")
+        }
         self.shift_code, self.normsys = codes["histosys"], interpolation.Normsys(codes["normsys"], lo, hi)
         self.breaks: dict[int, set[float]] = {}
         for kind, parameters in (("histosys", self.shift_parameter), ("normsys", self.norm_parameter)):
@@ -165,5 +168,7 @@ class Rates:
         shifts = np.bincount(self.shift_parameter, (in_cell * point.scale)[self.shift_cell] * self.even, size)
         np.fill_diagonal(total, np.bincount(self.factor_parameter, own, size) + shifts * point.even[2])
         half = slopes.template.T @ mixed
-        half += np.bincount(self.in_hessian, local[self.pair_other] / point.per_bin[self.pair_own], size**2).reshape(size, size)
+        half += np.bincount(self.in_hessian, local[self.pair_other] / point.per_bin[self.pair_own], size**2).reshape(
+            size, size
+        )
         return total + half + half.T

@@ -72,8 +72,14 @@ class FitResult(Result):
     def table(self) -> Table:
         rows = sorted(zip(self.names, self.values, self.uncertainties, strict=True), key=lambda row: row[0] != self.poi)
         p_value = self.goodness_of_fit["p_value"]
-        title = f"Best fit: twice_nll {self.twice_nll:.4f}" + ("" if p_value is None else f", goodness of fit p = {p_value:.3g}")
-        return Table(title, ["parameter", "value", "uncertainty"], [(name, round(value, 9) + 0.0, error) for name, value, error in rows])
+        title = f"Best fit: twice_nll {self.twice_nll:.4f}" + (
+            "" if p_value is None else f", goodness of fit p = {p_value:.3g}"
+        )
+        return Table(
+            title,
+            ["parameter", "value", "uncertainty"],
+            [(name, round(value, 9) + 0.0, error) for name, value, error in rows],
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +88,7 @@ class Scan(Result):
 
     parameter: str
     best: float
+    uncertainty: float
     confidence: float
     interval: list[float]
     at_bound: list[bool]
@@ -89,8 +96,15 @@ class Scan(Result):
     delta_twice_nll: list[float]
 
     def table(self) -> Table:
-        ends = [f"{end:.5g}" + (" (its bound)" if bound else "") for end, bound in zip(self.interval, self.at_bound, strict=True)]
-        return Table(f"Profile likelihood, {self.confidence:.1%} interval", ["parameter", "best", "lower", "upper"], [(self.parameter, self.best, *ends)])
+        ends = [
+            f"{end:.5g}" + (" (its bound)" if bound else "")
+            for end, bound in zip(self.interval, self.at_bound, strict=True)
+        ]
+        return Table(
+            f"Profile likelihood, {self.confidence:.1%} interval",
+            ["parameter", "best", "lower", "upper"],
+            [(self.parameter, self.best, *ends)],
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,8 +140,14 @@ class Ranking(Result):
     rows: list[Json]
 
     def table(self) -> Table:
-        rows = [(row["parameter"], row["value"], row["uncertainty"], *row["prefit"], *row["postfit"]) for row in self.rows]
-        return Table(f"Impacts on {self.poi}", ["parameter", "value", "uncertainty", "pre-fit down", "pre-fit up", "post-fit down", "post-fit up"], rows)
+        rows = [
+            (row["parameter"], row["value"], row["uncertainty"], *row["prefit"], *row["postfit"]) for row in self.rows
+        ]
+        return Table(
+            f"Impacts on {self.poi}",
+            ["parameter", "value", "uncertainty", "pre-fit down", "pre-fit up", "post-fit down", "post-fit up"],
+            rows,
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -152,7 +172,10 @@ class Yields(Result):
         rows: list[tuple[object, ...]] = []
         for name, channel in self.channels.items():
             before, after = channel["prefit"], channel["postfit"]
-            rows += [(name, sample, sum(values), sum(after["samples"][sample])) for sample, values in before["samples"].items()]
+            rows += [
+                (name, sample, sum(values), sum(after["samples"][sample]))
+                for sample, values in before["samples"].items()
+            ]
             rows.append((name, "total", sum(before["total"]), sum(after["total"])))
             rows.append((name, "data", *[sum(channel["data"]) if channel["data"] else "blind"] * 2))
         return Table("Yields", ["channel", "sample", "pre-fit", "post-fit"], rows)
@@ -171,5 +194,14 @@ class Toys(Result):
         return (np.array(self.values) - self.true) / np.array(self.uncertainties)
 
     def table(self) -> Table:
-        row = (self.poi, self.true, float(np.mean(self.values)), float(self.pulls.mean()), float(self.pulls.std()), self.failed)
-        return Table(f"{len(self.values)} toys", ["parameter", "true", "mean", "pull mean", "pull width", "failed"], [row])
+        row = (
+            self.poi,
+            self.true,
+            float(np.mean(self.values)),
+            float(self.pulls.mean()),
+            float(self.pulls.std()),
+            self.failed,
+        )
+        return Table(
+            f"{len(self.values)} toys", ["parameter", "true", "mean", "pull mean", "pull width", "failed"], [row]
+        )

@@ -32,7 +32,9 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def across_cores(function: Callable[[Item], Result], items: Sequence[Item], *, label: str | None = None) -> list[Result]:
+def across_cores(
+    function: Callable[[Item], Result], items: Sequence[Item], *, label: str | None = None
+) -> list[Result]:
     """Give each item a core of its own. Small networks scale far better this way than within one operation.
 
     Gradients are off, except inside `train`.
@@ -53,6 +55,14 @@ def across_cores(function: Callable[[Item], Result], items: Sequence[Item], *, l
 def mlp(*sizes: int, activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:
     layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
+
+
+def batches(generator: torch.Generator, size: int, *tensors: Tensor) -> Callable[[], list[Tensor]]:
+    def draw() -> list[Tensor]:
+        rows = torch.randint(len(tensors[0]), (size,), generator=generator, device=tensors[0].device)
+        return [tensor.index_select(0, rows) for tensor in tensors]
+
+    return draw
 
 
 def warm_cosine(fraction: float) -> float:

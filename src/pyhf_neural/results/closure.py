@@ -33,6 +33,9 @@ class Closure(Shown):
 
     def table(self) -> Table:
         methods = list(self.panels[0]["methods"]) if self.panels else []
-        rows = [[category, *(round(self.chi2_ndf(method, category), 2) for method in methods)] for category in self.categories]
+        rows = [
+            [category, *(round(self.chi2_ndf(method, category), 2) for method in methods)]
+            for category in self.categories
+        ]
         title = f"Mean chi2/ndf. A fresh classifier's AUC is {self.auc['before']:.3f} before and {self.auc['after']:.3f} after"
         return Table(title, ["category", *methods], rows)

@@ -26,12 +26,16 @@ class Axis(NamedTuple):
     edges: Array
 
 
-def values_of(expressions: Sequence[str], values: Array, names: Sequence[str], event: Array | None, events: int) -> Iterator[Array]:
+def values_of(
+    expressions: Sequence[str], values: Array, names: Sequence[str], event: Array | None, events: int
+) -> Iterator[Array]:
     """Each expression per object or, given each object's event, per event with lists by falling first feature."""
     counts = None
     if event is not None:
         values, counts = values[np.lexsort((-values[:, 0], event))], np.bincount(event, minlength=events)
-    return (observe(text if text in names else SHORTHANDS.get(text, text), values, names, counts) for text in expressions)
+    return (
+        observe(text if text in names else SHORTHANDS.get(text, text), values, names, counts) for text in expressions
+    )
 
 
 @dataclass(frozen=True)
@@ -97,13 +101,17 @@ class Cells:
         axes, index = [*self.fine, *self.classes], np.zeros((), dtype=int)
         found = values_of([axis.expression for axis in axes], values, names, event if self.per_event else None, events)
         for axis, column in zip(axes, found, strict=True):
-            index = index * (len(axis.edges) + 1) + np.searchsorted(axis.edges, np.nan_to_num(column, nan=-np.inf), side="right")
+            index = index * (len(axis.edges) + 1) + np.searchsorted(
+                axis.edges, np.nan_to_num(column, nan=-np.inf), side="right"
+            )
         return index
 
     def counts(self, values: Array, names: Sequence[str], event: Array, events: int, weight: Array) -> sparse.csr_array:
         """(events, cells). `weight` is per object, or per event for an event observable."""
         rows = np.arange(events) if self.per_event else event
-        return sparse.csr_array((weight, (rows, self.index(values, names, event, events))), shape=(events, prod(self.shape)))
+        return sparse.csr_array(
+            (weight, (rows, self.index(values, names, event, events))), shape=(events, prod(self.shape))
+        )
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,11 @@ class Response:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        axes, fine, classes = ([Axis(a["expression"], np.array(a["edges"])) for a in content[key]] for key in ("axes", "truth_axes", "class_axes"))
+        axes, fine, classes = (
+            [Axis(a["expression"], np.array(a["edges"])) for a in content[key]]
+            for key in ("axes", "truth_axes", "class_axes")
+        )
         observable = Observable(axes, content["cut"])
-        return cls(observable, Cells(fine, classes, observable.per_event), np.array(content["A"]), np.array(content["truth"]))
+        return cls(
+            observable, Cells(fine, classes, observable.per_event), np.array(content["A"]), np.array(content["truth"])
+        )

@@ -13,7 +13,7 @@ from pyhf_neural.config.objects import ObjectSpec
 from pyhf_neural.config.unfolding import FOUR_VECTOR, Feature, UnfolderSettings
 from pyhf_neural.display import Shown, Table
 from pyhf_neural.errors import UserError, reading, unknown
-from pyhf_neural.events.histograms import as_hist, make_axis, variances
+from pyhf_neural.events.histograms import make_axis, variances
 from pyhf_neural.events.jets import Side
 from pyhf_neural.events.sample import as_sample
 from pyhf_neural.results.response import Response
@@ -92,7 +92,10 @@ class Spectrum(Shown):
     @property
     def labels(self) -> list[str]:
         return [
-            ", ".join(f"{axis.edges[i]:.4g} < {axis.expression} < {axis.edges[i + 1]:.4g}" for axis, i in zip(r.observable.axes, index, strict=True))
+            ", ".join(
+                f"{axis.edges[i]:.4g} < {axis.expression} < {axis.edges[i + 1]:.4g}"
+                for axis, i in zip(r.observable.axes, index, strict=True)
+            )
             for r in self.responses.values()
             for index in np.ndindex(r.observable.shape)
         ]
@@ -147,7 +150,10 @@ class Spectrum(Shown):
         jets = self._truth(prediction)
         events, names = jets.event[-1] + 1, list(self.settings.kinds)
         event_weight = jets.weight[np.searchsorted(jets.event, np.arange(events))]
-        parts = [r.cells.counts(jets.values, names, jets.event, events, event_weight if r.cells.per_event else jets.weight) for r in responses]
+        parts = [
+            r.cells.counts(jets.values, names, jets.event, events, event_weight if r.cells.per_event else jets.weight)
+            for r in responses
+        ]
         cells = [part.sum(axis=0).reshape(r.cells.shape).sum(axis=1) for part, r in zip(parts, responses, strict=True)]
         for name, response, each in zip(self.responses, responses, cells, strict=True):
             blind = response.membership.any(axis=0) & (response.truth.sum(axis=1) == 0)
@@ -162,8 +168,12 @@ class Spectrum(Shown):
         """Truth objects from the training's branches or, failing those, from branches named like the features."""
         sample, settings = as_sample(events, tree=self.tree), self.settings
         if not sample.has(Side(settings, "truth").expressions) and sample.has(settings.kinds):
-            features = {name: Feature(truth=name, reco=name, kind=feature.kind) for name, feature in settings.features.items()}
-            settings = settings.model_copy(update={"features": features, "truth": ObjectSpec.parse({name: name for name in FOUR_VECTOR})})
+            features = {
+                name: Feature(truth=name, reco=name, kind=feature.kind) for name, feature in settings.features.items()
+            }
+            settings = settings.model_copy(
+                update={"features": features, "truth": ObjectSpec.parse({name: name for name in FOUR_VECTOR})}
+            )
         return Side(settings, "truth").read(sample)
 
     @cached_property
@@ -188,7 +198,10 @@ class Spectrum(Shown):
     def save(self, path: PathLike) -> None:
         """Write plain JSON, with all that `load` needs to test a new prediction."""
         content = stamp("spectrum") | {name: getattr(self, name) for name in self.__dataclass_fields__}
-        content |= {"responses": {name: r.to_json() for name, r in self.responses.items()}, "settings": self.settings.model_dump()}
+        content |= {
+            "responses": {name: r.to_json() for name, r in self.responses.items()},
+            "settings": self.settings.model_dump(),
+        }
         if not self.is_normalised and (self.entries >= FEWEST_ENTRIES).all():
             content["encoding"] = self.encoding._asdict()
         write_json(path, content, indent=None)
@@ -199,7 +212,9 @@ class Spectrum(Shown):
         check_stamp(content, "spectrum", path)
         with reading(path):
             content |= {name: np.array(content[name]) for name in ("values", "offset", "entries", "reco")}
-            content |= {key: {name: np.array(each) for name, each in content[key].items()} for key in ("sources", "shifts")}
+            content |= {
+                key: {name: np.array(each) for name, each in content[key].items()} for key in ("sources", "shifts")
+            }
             content["responses"] = {name: Response.from_json(each) for name, each in content["responses"].items()}
             content["settings"] = UnfolderSettings.parse(content["settings"])
             return cls(**{name: content[name] for name in cls.__dataclass_fields__})

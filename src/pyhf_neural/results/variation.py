@@ -1,14 +1,16 @@
 """A template and its reweighted twin."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
 
-from pyhf_neural.aliases import Array, Json
+from pyhf_neural.aliases import Array, Json, PathLike
 from pyhf_neural.display import Shown, Table
 from pyhf_neural.events.histograms import as_hist, make_axis, variances, yields
+from pyhf_neural.storage import check_stamp, read_json, stamp, write_json
 
 CLOSURE_LEVEL = 0.05
 
@@ -46,7 +48,9 @@ class Variation(Shown):
         # A sparse bin's own variance is too small when it fluctuates down, so use the expected one as a floor.
         per_yield = variances(self.alternative).sum() / max(abs(alternative).sum(), 1e-300)
         affected = varied - (0 if self.unaffected is None else self.unaffected)
-        return alternative - varied, variances(self.varied) + np.maximum(variances(self.alternative), per_yield * affected)
+        return alternative - varied, variances(self.varied) + np.maximum(
+            variances(self.alternative), per_yield * affected
+        )
 
     @property
     def closure(self) -> tuple[float, int, float] | None:
@@ -80,5 +84,24 @@ class Variation(Shown):
     def from_json(cls, content: Json) -> "Variation":
         axis = make_axis(content["observable"], content["edges"])
         arrays = {name: np.array(content[name]) for name in ("unaffected", "modes") if content[name] is not None}
-        histograms = {name: as_hist(axis, content[name]) for name in ("nominal", "varied", "alternative") if content[name] is not None}
+        histograms = {
+            name: as_hist(axis, content[name])
+            for name in ("nominal", "varied", "alternative")
+            if content[name] is not None
+        }
         return cls(yield_ratio=content["yield_ratio"], outside=content["outside"], **arrays, **histograms)
+
+
+def save_variations(path: PathLike, variations: Mapping[str, Variation]) -> None:
+    write_json(
+        path,
+        stamp("variations") | {"variations": {name: each.to_json() for name, each in variations.items()}},
+        indent=None,
+    )
+
+
+def load_variations(path: PathLike) -> dict[str, Variation]:
+    """A file from a run's `variations` folder, by region."""
+    content = read_json(path)
+    check_stamp(content, "variations", path)
+    return {name: Variation.from_json(each) for name, each in content["variations"].items()}

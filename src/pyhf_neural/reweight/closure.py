@@ -24,7 +24,14 @@ def boosted_ratio(table: Array, label: Array, weight: Array, seed: int) -> Array
     rounds = int(np.clip(min(label.sum(), (~label).sum()) ** 0.5 / 2, 10, 150))
     for left_out in range(3):
         rows = usable & (fold != left_out)
-        trees = HistGradientBoostingClassifier(max_iter=rounds, min_samples_leaf=100, max_bins=63, max_leaf_nodes=15, early_stopping=False, random_state=seed)
+        trees = HistGradientBoostingClassifier(
+            max_iter=rounds,
+            min_samples_leaf=100,
+            max_bins=63,
+            max_leaf_nodes=15,
+            early_stopping=False,
+            random_state=seed,
+        )
         trees.fit(np.nan_to_num(table[rows], nan=-99), classes[rows], sample_weight=size[rows])
         chance = np.zeros(((fold == left_out).sum(), 4))
         chance[:, trees.classes_] = trees.predict_proba(np.nan_to_num(table[fold == left_out], nan=-99))
@@ -62,7 +69,12 @@ def _panel(values: Array, label: Array, weights: Mapping[str, Array]) -> Json | 
         found, variance = fill(weight, ~label), fill(weight**2, ~label) + target_variance
         chi2, ndf = ((found - target)[variance > 0] ** 2 / variance[variance > 0]).sum(), int((variance > 0).sum())
         methods[method] = {"values": found.tolist(), "chi2": float(chi2), "ndf": ndf, "p": float(chdtrc(ndf, chi2))}
-    return {"edges": edges.tolist(), "alternative": target.tolist(), "error": np.sqrt(target_variance).tolist(), "methods": methods}
+    return {
+        "edges": edges.tolist(),
+        "alternative": target.tolist(),
+        "error": np.sqrt(target_variance).tolist(),
+        "methods": methods,
+    }
 
 
 def closure(
@@ -85,7 +97,9 @@ def closure(
 
     weights = {"nominal": normalised(1), method: normalised(factor), "boosted trees": normalised(boosted)}
     panels = []
-    for category, inside in ({"all": np.ones(len(label), dtype=bool)} | {n: c for n, c in categories.items() if not c.all()}).items():
+    for category, inside in (
+        {"all": np.ones(len(label), dtype=bool)} | {n: c for n, c in categories.items() if not c.all()}
+    ).items():
         for name, values in variables.items():
             rows = inside & ~np.isnan(values)
             if panel := _panel(values[rows], label[rows], {key: each[rows] for key, each in weights.items()}):
@@ -94,7 +108,8 @@ def closure(
     plain, chance = weights["nominal"], factor / (1 + factor)
     edges = np.linspace(0, 1, 26)
     nominal, alternative, predicted, squares = (
-        np.histogram(chance, edges, weights=each)[0] for each in (plain * ~label, plain * label, plain * chance, plain**2)
+        np.histogram(chance, edges, weights=each)[0]
+        for each in (plain * ~label, plain * label, plain * chance, plain**2)
     )
     both = nominal + alternative
     filled = (both > 0) & (both**2 > 20 * squares)
@@ -103,7 +118,10 @@ def closure(
     return Closure(
         method=method,
         panels=panels,
-        auc={"before": auc(boosted, label, plain), "after": auc(boosted_ratio(table, label, after, seed), label, after)},
+        auc={
+            "before": auc(boosted, label, plain),
+            "after": auc(boosted_ratio(table, label, after, seed), label, after),
+        },
         scores={"edges": edges.tolist(), "nominal": nominal.tolist(), "alternative": alternative.tolist()},
         calibration={
             "predicted": (predicted[filled] / both[filled]).tolist(),

@@ -77,7 +77,12 @@ def _shuffled(rows: Tensor, rng: torch.Generator) -> Iterator[Tensor]:
 
 
 def _train_member(
-    features: list[Tensor], data: Labelled, fold: Tensor, usable: Tensor, recipe: Recipe, job: tuple[nn.Module, int, int]
+    features: list[Tensor],
+    data: Labelled,
+    fold: Tensor,
+    usable: Tensor,
+    recipe: Recipe,
+    job: tuple[nn.Module, int, int],
 ) -> tuple[nn.Module, dict[str, list[float]]]:
     network, left_out, seed = job
     rng = torch.Generator().manual_seed(seed)
@@ -86,7 +91,9 @@ def _train_member(
     held_out = (fold == left_out).nonzero()[:, 0]
     held_out = held_out[torch.randperm(len(held_out), generator=rng)[: 2 * BLOCK]]
     streams = [_shuffled(rows, rng) for rows in classes]
-    tensors = [tensor.to(device()) for tensor in (*features, 1 - 2.0 * data.label, weight.float(), data.balanced.float())]
+    tensors = [
+        tensor.to(device()) for tensor in (*features, 1 - 2.0 * data.label, weight.float(), data.balanced.float())
+    ]
     network.to(device())
     curves: dict[str, list[float]] = {"held-out loss": [], "held-out accuracy": []}
 
@@ -106,7 +113,14 @@ def _train_member(
         curves["held-out accuracy"].append((weight @ (margin < 0).float() / weight.sum()).item())
 
     curves["training loss"] = train(
-        network, loss, steps=recipe.steps, rate=recipe.rate, decay=recipe.decay, schedule=recipe.schedule, check=record, label="A network"
+        network,
+        loss,
+        steps=recipe.steps,
+        rate=recipe.rate,
+        decay=recipe.decay,
+        schedule=recipe.schedule,
+        check=record,
+        label="A network",
     )
     return network.cpu(), curves
 
@@ -131,7 +145,12 @@ class DeepSets(Learner):
             self.members = nn.ModuleList(kind(*self.sizes) for _ in range(repeats * self.folds))
 
     def header(self) -> Json:
-        return {"slots": self.slots.model_dump(), "paper": self.paper, "repeats": len(self.members) // self.folds, "sizes": self.sizes}
+        return {
+            "slots": self.slots.model_dump(),
+            "paper": self.paper,
+            "repeats": len(self.members) // self.folds,
+            "sizes": self.sizes,
+        }
 
     @property
     def expressions(self) -> list[str]:
@@ -176,7 +195,9 @@ class DeepSets(Learner):
         while step:
             position = torch.where(self.known[position + step] <= keys, position + step, position)
             step //= 2
-        return torch.where(self.known[position] == keys, torch.remainder(keys, self.folds), 0 if self.paper else self.folds)
+        return torch.where(
+            self.known[position] == keys, torch.remainder(keys, self.folds), 0 if self.paper else self.folds
+        )
 
     def _scores(self, fold: Tensor, *inputs: Tensor) -> Scores:
         logits = torch.stack([member(*inputs) for member in self.members], dim=1)
@@ -207,7 +228,9 @@ class DeepSets(Learner):
             recipe = Recipe(steps or round(7 * size**0.5), 1.5e-2, min(1e4 / size, 5), 0.06 / size**0.5, paper=False)
         self._build(2 if 3000 < size < 30_000 and not self.paper and not steps else 1, seed)
         jobs = [(copy.deepcopy(member), i % self.folds, 1000 * seed + i) for i, member in enumerate(self.members)]
-        trained = across_cores(partial(_train_member, features, data, fold, usable, recipe), jobs, label="Training the ensemble")
+        trained = across_cores(
+            partial(_train_member, features, data, fold, usable, recipe), jobs, label="Training the ensemble"
+        )
         self.members = nn.ModuleList(member for member, _ in trained)
 
         blocks = list(zip(*(tensor.split(BLOCK) for tensor in (fold, *features)), strict=True))

@@ -82,7 +82,9 @@ class RichFeatures(nn.Module):
         pz = pt * (growth - 1 / growth) / 2
         parts = torch.stack([pt * x, pt * y, pz, (pt * pt + pz * pz + mass * mass).sqrt(), pt])
         px, py, pz, energy, scalar = torch.stack([parts[..., members].sum(-1) for members, _ in self.sums], dim=-1)
-        filled = torch.stack([scalar[:, i] if last is None else pt[:, last] for i, (_, last) in enumerate(self.sums)], 1)
+        filled = torch.stack(
+            [scalar[:, i] if last is None else pt[:, last] for i, (_, last) in enumerate(self.sums)], 1
+        )
         # The floor of 1 GeV keeps a perfectly balanced event from amplifying rounding errors.
         pt = (px * px + py * py + 1).sqrt()
         rapidity = ((energy + pz + 1) / (energy - pz + 1)).log() / 2

@@ -65,7 +65,9 @@ class Reweighter(Shown):
     prefix with a pT branch is a collection. `settings` are `method`, `preset`, `observables` and `steps`.
     """
 
-    def __init__(self, objects: Mapping[str, Any] | None = None, *, layout: str | None = None, seed: int = 0, **settings: Any) -> None:
+    def __init__(
+        self, objects: Mapping[str, Any] | None = None, *, layout: str | None = None, seed: int = 0, **settings: Any
+    ) -> None:
         self.layout, self.settings, self.seed = layout_of(layout, objects), ReweighterSettings.parse(settings), seed
         self.summary: Json = {}
         self._ratio: Ratio | None = None
@@ -82,8 +84,14 @@ class Reweighter(Shown):
         return self.summary["yield_ratio"]
 
     def table(self) -> Table:
-        rows = [(name.replace("_", " "), value) for name, value in self.summary.items() if isinstance(value, float | int)]
-        return Table(f"Reweighter ({self.settings.method}, {self.settings.preset})" + ("" if rows else ", untrained"), ["", ""], rows)
+        rows = [
+            (name.replace("_", " "), value) for name, value in self.summary.items() if isinstance(value, float | int)
+        ]
+        return Table(
+            f"Reweighter ({self.settings.method}, {self.settings.preset})" + ("" if rows else ", untrained"),
+            ["", ""],
+            rows,
+        )
 
     def sample(self, events: Any) -> Sample:
         return as_sample(events, tree=self.layout.tree, weight=self.layout.weight)
@@ -99,7 +107,9 @@ class Reweighter(Shown):
                 specs = self.layout.objects or infer(samples[0].branches)
                 specs = {name: resolve(spec, samples[0].branches) for name, spec in specs.items()}
             read, wanted = partial(read_tables, specs), [text for spec in specs.values() for text in spec.expressions]  # type: ignore[assignment]
-        chunks = [list(sample.map(lambda chunk: (read(chunk), chunk.weight), wanted, label="Reading")) for sample in samples]
+        chunks = [
+            list(sample.map(lambda chunk: (read(chunk), chunk.weight), wanted, label="Reading")) for sample in samples
+        ]
         weights = [np.concatenate([np.zeros(0), *(weight for _, weight in parts)]) for parts in chunks]
         for sample, weight in zip(samples, weights, strict=True):
             if weight.sum() <= 0 or _effective(weight) < FEWEST_EVENTS:
@@ -124,7 +134,9 @@ class Reweighter(Shown):
         scores, curves = learner.learn(data, self.settings.steps, self.seed)
         ratio, factors, significance = calibrate(learner, scores, data)
         self._ratio = ratio.eval().to(device())
-        self.layout = self.layout.model_copy(update={"tree": samples[0].tree or self.layout.tree, "weight": samples[0].weight})
+        self.layout = self.layout.model_copy(
+            update={"tree": samples[0].tree or self.layout.tree, "weight": samples[0].weight}
+        )
 
         on_nominal, on_alternative = np.split(factors.double().numpy(), [len(weights[0])])
         beyond = on_alternative >= np.partition(on_nominal, -3)[-3]
@@ -169,7 +181,9 @@ class Reweighter(Shown):
         restore(ratio, state)
         reweighter._ratio, reweighter.summary = ratio.to(device()), header["summary"]
         objects = learner.slots.specs if isinstance(learner, DeepSets) else {}
-        reweighter.layout = reweighter.layout.model_copy(update={"tree": header["tree"], "weight": header["weight"], "objects": objects})
+        reweighter.layout = reweighter.layout.model_copy(
+            update={"tree": header["tree"], "weight": header["weight"], "objects": objects}
+        )
         return reweighter
 
     def chunks(self, events: Any) -> Iterator[Array]:
@@ -186,22 +200,38 @@ class Reweighter(Shown):
         """One factor per event. It multiplies the event's weight, and averages to 1 on the nominal training sample."""
         return np.concatenate([np.zeros(0), *self.chunks(events)])
 
+    def inputs(self, events: Any) -> Array:
+        """What the classifier reads. For the DSNN, that is the ONNX model's input: (events, slots, features)."""
+        learner, sample = self.ratio.learner, as_sample(events, tree=self.layout.tree, weight="1")
+        return np.concatenate(list(sample.map(learner.read, learner.expressions, label="Reading")))
+
     def reweighted(self, events: Any) -> Sample:
         """The sample with the full effect applied to its weights: the factors, times `yield_ratio`."""
         return self.sample(events).changed(factor=Factors(self.ratio, self.yield_ratio))
 
-    def variation(self, nominal: Any, axis: Any, *, cut: str | None = None, category: str | None = None, alternative: Any = None) -> Variation:
+    def variation(
+        self, nominal: Any, axis: Any, *, cut: str | None = None, category: str | None = None, alternative: Any = None
+    ) -> Variation:
         """The templates of the observable that `axis` is named after, for the events that pass `cut`.
 
         With `category`, only events that pass it are reweighted. With `alternative`, closure is tested too.
         """
         return self.variations(nominal, {"": Template(Binning(axis, cut), category)}, alternative=alternative)[""]
 
-    def variations(self, nominal: Any, templates: Mapping[str, Template], *, alternative: Any = None) -> dict[str, Variation]:
+    def variations(
+        self, nominal: Any, templates: Mapping[str, Template], *, alternative: Any = None
+    ) -> dict[str, Variation]:
         target = None if alternative is None else self.sample(alternative)
         return variations(self.ratio, self.yield_ratio, self.sample(nominal), templates, target)
 
-    def closure(self, nominal: Any, alternative: Any, *, observables: Sequence[str] = (), categories: Mapping[str, str] | None = None) -> Closure:
+    def closure(
+        self,
+        nominal: Any,
+        alternative: Any,
+        *,
+        observables: Sequence[str] = (),
+        categories: Mapping[str, str] | None = None,
+    ) -> Closure:
         """Compare every input and the given observables, in all events, by object count, and in the given categories."""
         factors, learner, cuts = Factors(self.ratio), self.ratio.learner, dict(categories or {})
 
@@ -210,16 +240,23 @@ class Reweighter(Shown):
             return learner.read(chunk), chunk.weight, *values, *(chunk.passes(cut) for cut in cuts.values())
 
         wanted = [*learner.expressions, *observables, *cuts.values()]
-        parts = [list(self.sample(events).thinned(CLOSURE_EVENTS).map(columns, wanted, label="Reading")) for events in (nominal, alternative)]
+        parts = [
+            list(self.sample(events).thinned(CLOSURE_EVENTS).map(columns, wanted, label="Reading"))
+            for events in (nominal, alternative)
+        ]
         if not all(parts):
             raise UserError("Closure needs events in both samples.")
         inputs, weight, *rest = map(np.concatenate, zip(*parts[0], *parts[1], strict=True))
         label = np.arange(len(weight)) >= sum(len(part[1]) for part in parts[0])
-        named = {text: np.where(values == MISSING, np.nan, values) for text, values in zip(observables, rest, strict=False)}
+        named = {
+            text: np.where(values == MISSING, np.nan, values) for text, values in zip(observables, rest, strict=False)
+        }
         inside = learner.categories(inputs) | dict(zip(cuts, rest[len(observables) :], strict=True))
         method = self.settings.method.upper()
         training = self.summary | {"notes": self.notes}
-        return closure(method, named | learner.named_inputs(inputs), inside, label, weight, factors.of(inputs), training, self.seed)
+        return closure(
+            method, named | learner.named_inputs(inputs), inside, label, weight, factors.of(inputs), training, self.seed
+        )
 
 
 def _effective(weight: Array) -> float:

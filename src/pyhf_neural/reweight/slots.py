@@ -73,7 +73,9 @@ class Slots(Settings):
         parts = []
         for collection in self.collections:
             table = tables[collection.name][:, : collection.slots]
-            parts.append(np.pad(table, ((0, 0), (0, collection.slots - table.shape[1]), (0, self.width - table.shape[2]))))
+            parts.append(
+                np.pad(table, ((0, 0), (0, collection.slots - table.shape[1]), (0, self.width - table.shape[2])))
+            )
         return np.concatenate(parts, axis=1)
 
 

@@ -62,11 +62,15 @@ def variations(
     totals = [np.zeros(()), np.zeros((sum(sizes), len(ratio.root))), np.zeros((6, sum(sizes)))]
     for part in nominal.map(partial(_sums, ratio, listed), [*wanted, *ratio.learner.expressions], label="Reweighting"):
         totals = [total + each for total, each in zip(totals, part, strict=True)]
-    binnings = {name: Binning(t.binning.axis, f"({t.binning.cut or 1}) && ({t.category or 1})") for name, t in templates.items()}
+    binnings = {
+        name: Binning(t.binning.axis, f"({t.binning.cut or 1}) && ({t.category or 1})") for name, t in templates.items()
+    }
     targets = {} if alternative is None else histograms(alternative, binnings)
 
     found, splits = {}, np.cumsum(sizes)[:-1]
-    for name, gradient, sums in zip(templates, np.split(totals[1], splits), np.split(totals[2], splits, axis=1), strict=True):
+    for name, gradient, sums in zip(
+        templates, np.split(totals[1], splits), np.split(totals[2], splits, axis=1), strict=True
+    ):
         axis, kept = templates[name].binning.axis, sums[2]
         target = targets.get(name)
         found[name] = Variation(

@@ -24,7 +24,9 @@ def event_blocks(event: Array, size: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*starts, len(event)])]
 
 
-def counts(observables: Sequence[Observable], names: Sequence[str], drawn: Draws, jets: Jets, event_weight: Array, seed: int) -> sparse.csr_array:
+def counts(
+    observables: Sequence[Observable], names: Sequence[str], drawn: Draws, jets: Jets, event_weight: Array, seed: int
+) -> sparse.csr_array:
     """(events, bins), averaged over the draws. Events are numbered from 0, and may have no object."""
     events, draws = len(event_weight), drawn.values.shape[1]
     parts = []
@@ -32,7 +34,12 @@ def counts(observables: Sequence[Observable], names: Sequence[str], drawn: Draws
         if observable.per_event:
             # Each draw of an event's objects is one replica of it, with the fakes dropped at random.
             real = uniforms(jets.key, draws, seed + 1) < drawn.purity[:, None]
-            bins = np.concatenate([observable.bins(drawn.values[real[:, k], k], names, jets.event[real[:, k]], events) for k in range(draws)])
+            bins = np.concatenate(
+                [
+                    observable.bins(drawn.values[real[:, k], k], names, jets.event[real[:, k]], events)
+                    for k in range(draws)
+                ]
+            )
             rows, weight = np.tile(np.arange(events), draws), np.tile(event_weight / draws, draws)
         else:
             rows, weight = np.repeat(jets.event, draws), (jets.weight[:, None] * drawn.weights).ravel()
@@ -67,15 +74,27 @@ class Counter:
         jets, stride, seed = job
         jets = Jets(jets.values, jets.weight, jets.event - jets.event[0], jets.key)
         event_weight = jets.weight[np.searchsorted(jets.event, np.arange(jets.event[-1] + 1))]
-        drawn, names = self.model.draw(jets.values, jets.key, self.conditioning, self.draws, seed), list(self.model.settings.kinds)
+        drawn, names = (
+            self.model.draw(jets.values, jets.key, self.conditioning, self.draws, seed),
+            list(self.model.settings.kinds),
+        )
         first, second = (
-            counts(self.observables, names, Draws(drawn.values[:, half::2], drawn.purity, drawn.efficiency[:, half::2]), jets, event_weight, seed + half)
+            counts(
+                self.observables,
+                names,
+                Draws(drawn.values[:, half::2], drawn.purity, drawn.efficiency[:, half::2]),
+                jets,
+                event_weight,
+                seed + half,
+            )
             for half in (0, 1)
         )
         mean, noise = (first + second) / 2, (first - second) / 2
         measured = Draws(jets.values[:, None], np.ones(len(jets)), np.ones((len(jets), 1)))
         reco = counts(self.observables, names, measured, jets, event_weight, seed).sum(axis=0)
-        return Tally(mean.sum(axis=0), (mean.T @ mean).toarray(), (noise.T @ noise).toarray(), reco, mean[::stride], stride)
+        return Tally(
+            mean.sum(axis=0), (mean.T @ mean).toarray(), (noise.T @ noise).toarray(), reco, mean[::stride], stride
+        )
 
     def tally(self, jets: Jets, seed: int) -> Tally:
         stride = -(-len(jets) // KEPT_OBJECTS)

@@ -54,7 +54,9 @@ class Frame(NamedTuple):
         kept = self._kept()
         first = -torch.special.ndtri((_tail(uncut.double()) / kept).detach().clamp(1e-9, 1 - 1e-7)).float()
         rest, stretches = self._gaussian(x[..., 1:], slice(1, None), self.slope[..., 1:] * first)
-        density = torch.cat([stretch - _soft_square(uncut) - kept.log().float(), stretches - _soft_square(rest)], dim=-1)
+        density = torch.cat(
+            [stretch - _soft_square(uncut) - kept.log().float(), stretches - _soft_square(rest)], dim=-1
+        )
         return torch.cat([first, rest], dim=-1), density.sum((1, 2))
 
     def place(self, u: Tensor) -> Tensor:
@@ -73,7 +75,9 @@ class Frame(NamedTuple):
         count, _, size = noise.shape
         edges = torch.linspace(-LATENT_REACH, LATENT_REACH, LATENT_CELLS + 1, device=noise.device)
         axes = torch.eye(size, device=noise.device)
-        nodes = torch.cat([(edges[1:] + edges[:-1])[:, None] / 2 * axes[0], 0 * axes[:1], PROBE * axes[1:], -PROBE * axes[1:]])
+        nodes = torch.cat(
+            [(edges[1:] + edges[:-1])[:, None] / 2 * axes[0], 0 * axes[:1], PROBE * axes[1:], -PROBE * axes[1:]]
+        )
         weights = log_weight(self.place(nodes.expand(count, -1, -1)))
         along, middle, up, down = weights.split([LATENT_CELLS, 1, size - 1, size - 1], dim=1)
 

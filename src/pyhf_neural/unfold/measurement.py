@@ -35,7 +35,9 @@ def _merged(observable: Observable, values: Array, squares: Array) -> tuple[Obse
             starts.append(stop)
     axis = observable.axes[0]
     if len(starts) == 1:
-        raise UserError(f"The spectrum of '{axis.expression}' has fewer than {FEWEST_ENTRIES} effective entries in all.")
+        raise UserError(
+            f"The spectrum of '{axis.expression}' has fewer than {FEWEST_ENTRIES} effective entries in all."
+        )
     starts[-1] = observable.size
     joining = np.repeat(np.eye(len(starts) - 1), np.diff(starts), axis=1)
     return replace(observable, axes=[Axis(axis.expression, axis.edges[starts])]), joining
@@ -71,7 +73,9 @@ class Measurement:
         nominal, varied = (self._tally(events).values for events in variation)
         return total * np.divide(varied - nominal, nominal, out=np.zeros(len(total)), where=nominal > 0)
 
-    def spectrum(self, names: list[str], samples: Sequence[Any], variations: Mapping[str, Any], pairs: Pairs) -> Spectrum:
+    def spectrum(
+        self, names: list[str], samples: Sequence[Any], variations: Mapping[str, Any], pairs: Pairs
+    ) -> Spectrum:
         """`samples` are the data, then any backgrounds with their weights negated."""
         data, *backgrounds = tallies = [self._tally(sample, stream) for stream, sample in enumerate(samples)]
         values, notes = np.sum([tally.values for tally in tallies], axis=0), list(self.counter.conditioning.concerns)
@@ -82,7 +86,9 @@ class Measurement:
             observables.append(observable)
             joins.append(joining)
             if observable.size < asked.size:
-                notes.append(f"Sparse bins of '{name}' were merged, from {asked.size} to {observable.size}, so that each is Gaussian.")
+                notes.append(
+                    f"Sparse bins of '{name}' were merged, from {asked.size} to {observable.size}, so that each is Gaussian."
+                )
                 log.warning("%s", notes[-1])
         joining = linalg.block_diag(*joins)
 

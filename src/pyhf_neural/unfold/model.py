@@ -1,24 +1,21 @@
 """A trained unfolding model, on arrays: conditioning, drawing, and the corrections for fakes and misses."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.learning.training import across_cores, device, mlp, seeded, train
+from pyhf_neural.learning.training import across_cores, mlp
 from pyhf_neural.unfold.moments import Grid, Moments
-from pyhf_neural.unfold.networks import FramedPosterior, PaperPosterior, batches
-from pyhf_neural.unfold.pairs import Pairs
+from pyhf_neural.unfold.networks import FramedPosterior, PaperPosterior
 from pyhf_neural.unfold.prior import Prior, PriorFitter
 from pyhf_neural.unfold.space import Space
 
-FEWEST_PAIRS = 1000
 FEWEST_FOR_SIX = 1000
 LEAST_EFFICIENCY = 0.05
 BLOCK_DRAWS, BLOCK_OBJECTS = 32_768, 4096
@@ -62,20 +59,20 @@ def uniforms(keys: Array, count: int, seed: int) -> Array:
 
 
 class Model(nn.Module):
-    def __init__(self, settings: UnfolderSettings, *, width: int, fakes: bool, misses: bool) -> None:
+    def __init__(self, settings: UnfolderSettings, *, width: int, fakes: bool, misses: bool, mixed: int) -> None:
         super().__init__()
         self.settings = settings
-        self.shape: Json = {"width": width, "fakes": fakes, "misses": misses}
+        self.shape: Json = {"width": width, "fakes": fakes, "misses": misses, "mixed": mixed}
         kinds = list(settings.kinds.values())
         self.truth, self.reco = Space(kinds), Space(kinds)
-        moments = 6 if settings.conditioning == "six" else 0
+        moments = 6 if settings.conditioning == "six" else mixed
         self.posterior = (
             PaperPosterior(self.truth, self.reco, moments)
             if settings.preset == "paper"
             else FramedPosterior(self.truth, self.reco, moments, width)
         )
-        self.purity = mlp(self.reco.size, 48, 48, 1) if fakes else None
-        self.efficiency = mlp(self.truth.size, 48, 48, 1) if misses else None
+        self.purity = mlp(self.reco.size + moments, 48, 48, 1) if fakes else None
+        self.efficiency = mlp(self.truth.size + moments, 48, 48, 1) if misses else None
         self.six_centre, self.six_width = nn.Buffer(torch.zeros(6)), nn.Buffer(torch.ones(6))
         self.grid: Grid
         self.fitter: PriorFitter
@@ -89,9 +86,10 @@ class Model(nn.Module):
     def moments(self, values: Array, weight: Array) -> Moments:
         return Moments.of(values, weight, self.reco, self.grid)
 
-    def six(self, moments: Moments) -> Array:
+    def vector(self, moments: Moments, shares: Array) -> Array:
+        """What the networks are told about the data set."""
         if self.settings.conditioning != "six":
-            return np.zeros(0)
+            return shares[: self.shape["mixed"]]
         return ((self.tensor(moments.six) - self.six_centre) / self.six_width).cpu().numpy()
 
     def condition(self, moments: Moments) -> Conditioning:
@@ -107,7 +105,8 @@ class Model(nn.Module):
             raise UserError(f"Six moments need {FEWEST_FOR_SIX} objects or more, not {moments.effective:.0f}.")
         if moments.outside > 0.01:
             concerns.append(f"{moments.outside:.1%} of the objects lie outside the training range.")
-        prior, vector = self.fitter.fit(moments), self.six(moments)
+        prior = self.fitter.fit(moments)
+        vector = self.vector(moments, prior.shares)
         if prior.chi2 > 2 * prior.ndf + 6 * np.sqrt(prior.ndf):
             concerns.append(
                 f"No truth spectrum gives these reco spectra with the training's detector (chi2/ndf "
@@ -115,7 +114,9 @@ class Model(nn.Module):
             )
         if (abs(vector) > 4).any():
             concerns.append("The six moments lie far from those of every training process.")
-        return Conditioning(moments, vector, prior if self.settings.conditioning == "spectrum" else None, tuple(concerns))
+        return Conditioning(
+            moments, vector, prior if self.settings.conditioning == "spectrum" else None, tuple(concerns)
+        )
 
     def draw(self, values: Array, keys: Array, conditioning: Conditioning, draws: int, seed: int) -> Draws:
         size = self.posterior.noise_size
@@ -125,10 +126,13 @@ class Model(nn.Module):
             reco = self.tensor(values[rows])
             noise = torch.erfinv(2 * self.tensor(uniforms(keys[rows], draws * size, seed)) - 1) * 2**0.5
             rng = torch.Generator(reco.device).manual_seed(hash((seed, *keys[rows][:1].tolist())))
-            moments = self.tensor(conditioning.vector).expand(len(reco), -1)
-            truth = self.truth.values(self.posterior.draw(reco, moments, noise.view(len(reco), draws, size), log_weight, rng))
-            purity = _probability(self.purity, self.reco, reco)
-            efficiency = _probability(self.efficiency, self.truth, truth).clamp(min=LEAST_EFFICIENCY)
+            vector = self.tensor(conditioning.vector)
+            moments = vector.expand(len(reco), -1)
+            truth = self.truth.values(
+                self.posterior.draw(reco, moments, noise.view(len(reco), draws, size), log_weight, rng)
+            )
+            purity = _probability(self.purity, self.reco, reco, vector)
+            efficiency = _probability(self.efficiency, self.truth, truth, vector).clamp(min=LEAST_EFFICIENCY)
             return Draws(*(part.cpu().numpy() for part in (truth, purity, efficiency)))
 
         # Blocks of about equal size, and at least two, so that no core idles.
@@ -144,63 +148,8 @@ class Model(nn.Module):
         self.grid, self.fitter = Grid(**parts["grid"]), PriorFitter.from_arrays(parts["prior"], self.truth.open)
 
 
-def _probability(network: nn.Module | None, space: Space, values: Tensor) -> Tensor:
+def _probability(network: nn.Module | None, space: Space, values: Tensor, vector: Tensor) -> Tensor:
     if network is None:
         return torch.ones_like(values[..., 0])
-    return network(space.inputs(space.coordinates(values)))[..., 0].sigmoid()
-
-
-def _learn_probability(network: nn.Module, inputs: Tensor, label: Tensor, weight: Tensor, rng: torch.Generator) -> None:
-    draw = batches(rng, 2048, inputs, label, weight)
-
-    def loss() -> Tensor:
-        inputs, label, weight = draw()
-        logit = network(inputs)[:, 0].clamp(-12, 12)
-        return (weight * binary_cross_entropy_with_logits(logit, label, reduction="none")).mean()
-
-    steps = min(8000, max(400, len(inputs) // 50))
-    train(network, loss, steps=steps, rate=5e-3, decay=0.02, label="Training fakes and misses")
-
-
-@torch.no_grad()
-def learn_model(pairs: Pairs, settings: UnfolderSettings, seed: int) -> tuple[Model, Pairs, list[float]]:
-    """The model, the pairs with a stand-in truth for each fake, and the diffusion's loss curve."""
-    seen, real = ~pairs.miss, ~pairs.fake
-    matched = pairs[seen & real]
-    if len(matched) < FEWEST_PAIRS:
-        raise UserError(
-            f"Only {len(matched)} truth objects have a reco partner, and training needs {FEWEST_PAIRS}. "
-            f"There are {pairs.fake.sum()} fakes and {pairs.miss.sum()} misses: check the matching."
-        )
-    with seeded(seed):
-        width = 128 if len(matched) > 200_000 else 64 if len(matched) > 20_000 else 32
-        model = Model(settings, width=width, fakes=not real.all(), misses=not seen.all()).to(device())
-    tensor, rng = model.tensor, torch.Generator(device()).manual_seed(seed)
-    model.truth.learn(tensor(pairs.truth[real]))
-    model.reco.learn(tensor(pairs.reco[seen]))
-    model.grid = Grid.learn(model.points(model.reco, pairs.reco[seen]))
-
-    processes = [pairs[seen & (pairs.process == index)] for index in range(pairs.process.max() + 1)]
-    moments = [model.moments(process.reco, process.weight) for process in processes]
-    six = np.array([each.six for each in moments])
-    model.six_centre[:], model.six_width[:] = tensor(six.mean(0)), tensor(np.maximum(six.std(0), 0.1 * abs(six).mean(0)))
-    vectors = np.array([model.six(each) for each in moments])
-
-    weight = tensor(matched.weight / matched.weight.mean())
-    curve = model.posterior.learn(tensor(matched.truth), tensor(matched.reco), tensor(vectors[matched.process]), weight, settings.steps, rng)
-    for network, space, values, rows, label in (
-        (model.purity, model.reco, pairs.reco, seen, real),
-        (model.efficiency, model.truth, pairs.truth, real, seen),
-    ):
-        if network is not None:
-            inputs = space.inputs(space.coordinates(tensor(values[rows])))
-            _learn_probability(network, inputs, tensor(label[rows]), tensor(pairs.weight[rows]), rng)
-
-    # A fake stands where the model would put it, so that reweighting the prior scales it like its neighbours.
-    truth = pairs.truth.copy()
-    for index in np.unique(pairs.process[pairs.fake]):
-        rows = np.flatnonzero(pairs.fake & (pairs.process == index))
-        truth[rows] = model.draw(pairs.reco[rows], rows, Conditioning(moments[index], vectors[index], None), 1, seed).values[:, 0]
-    points = model.points(model.truth, truth[seen]), model.points(model.reco, pairs.reco[seen])
-    model.fitter = PriorFitter.learn(*points, pairs.weight[seen], model.grid, model.truth.open)
-    return model, replace(pairs, truth=truth), curve
+    inputs = space.inputs(space.coordinates(values))
+    return network(torch.cat([inputs, vector.expand(*inputs.shape[:-1], -1)], dim=-1))[..., 0].sigmoid()

@@ -64,7 +64,9 @@ class Moments:
             powers=weight @ terms,
             spectrum=np.bincount(fine[~outside], weight[~outside], FINE),
             crossed=np.array([np.bincount(cells[~outside], weight[~outside], COARSE * ACROSS) for cells in crossed]),
-            sizes=np.array([len(weight), np.square(weight, dtype=float).sum(), abs(weight).sum(), abs(weight[outside]).sum()]),
+            sizes=np.array(
+                [len(weight), np.square(weight, dtype=float).sum(), abs(weight).sum(), abs(weight[outside]).sum()]
+            ),
         )
 
     def __add__(self, other: Self) -> Self:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu, softplus
 
 from pyhf_neural.config.unfolding import FOUR_VECTOR
-from pyhf_neural.learning.training import mlp, train
+from pyhf_neural.learning.training import batches, mlp, train
 from pyhf_neural.unfold.diffusion import Diffusion
 from pyhf_neural.unfold.frame import Frame
 from pyhf_neural.unfold.space import Space
@@ -17,12 +18,11 @@ LogWeight = Callable[[Tensor], Tensor]
 ROWS = 4096
 
 
-def batches(generator: torch.Generator, size: int, *tensors: Tensor) -> Callable[[], list[Tensor]]:
-    def draw() -> list[Tensor]:
-        rows = torch.randint(len(tensors[0]), (size,), generator=generator, device=tensors[0].device)
-        return [tensor.index_select(0, rows) for tensor in tensors]
-
-    return draw
+class Examples(NamedTuple):
+    truth: Tensor
+    reco: Tensor
+    moments: Tensor
+    weight: Tensor
 
 
 class Posterior(nn.Module):
@@ -34,10 +34,12 @@ class Posterior(nn.Module):
         super().__init__()
         self.truth, self.reco = truth, reco
 
-    def learn(self, truth: Tensor, reco: Tensor, moments: Tensor, weight: Tensor, steps: int | None, rng: torch.Generator) -> list[float]:
+    def learn(self, examples: Examples, steps: int | None, rng: torch.Generator) -> list[float]:
         raise NotImplementedError
 
-    def draw(self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator) -> Tensor:
+    def draw(
+        self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
+    ) -> Tensor:
         """Truth coordinates, (objects, draws, features), from unit Gaussian `noise` of `noise_size` per draw."""
         raise NotImplementedError
 
@@ -81,15 +83,19 @@ class FramedPosterior(Posterior):
         reuse = not torch.is_grad_enabled()
         return self.out(silu(self.hidden(silu(hidden, inplace=reuse)), inplace=reuse))
 
-    def learn(self, truth: Tensor, reco: Tensor, moments: Tensor, weight: Tensor, steps: int | None, rng: torch.Generator) -> list[float]:
+    def learn(self, examples: Examples, steps: int | None, rng: torch.Generator) -> list[float]:
+        truth, reco, moments, weight = examples
         points, target = self.reco.coordinates(reco), self.truth.coordinates(truth)
         # A mass of exactly 0 is a spike, which no density fits. Spread it below zero, where decoding clips.
-        target = target - 0.1 * self.truth.massless(target) * torch.randn(target.shape, generator=rng, device=target.device).abs()
+        target = (
+            target
+            - 0.1 * self.truth.massless(target) * torch.randn(target.shape, generator=rng, device=target.device).abs()
+        )
         gap = self.truth.difference(target, points)
         self.residual[:] = torch.stack([gap.mean(0), gap.std(0).clamp(min=1e-6), gap.amin(0), gap.amax(0)])
         target, inputs = (points + gap)[:, None], torch.cat([self.reco.inputs(points), moments], dim=1)
         batch = min(4096, max(512, len(truth) // 50))
-        steps = steps or min(16_000, max(600, 40 * len(truth) // batch))
+        steps = steps or min(8000, max(600, 40 * len(truth) // batch))
 
         draw = batches(rng, batch, inputs, points, target, weight)
 
@@ -104,12 +110,16 @@ class FramedPosterior(Posterior):
 
         def diffusion_loss() -> Tensor:
             inputs, latent, weight = draw_latent()
-            return (weight * self.diffusion.loss(partial(self._velocity, self.context(inputs)[:, None]), latent, rng)).mean()
+            return (
+                weight * self.diffusion.loss(partial(self._velocity, self.context(inputs)[:, None]), latent, rng)
+            ).mean()
 
         denoiser = nn.ModuleList([self.context, self.state, self.time, self.hidden, self.out])
         return train(denoiser, diffusion_loss, steps=steps, rate=5e-3, decay=0.02, label="Training the diffusion")
 
-    def draw(self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator) -> Tensor:
+    def draw(
+        self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
+    ) -> Tensor:
         points = self.reco.coordinates(reco)
         inputs = torch.cat([self.reco.inputs(points), moments], dim=1)
         frame, context = self._frame(inputs, points), self.context(inputs)[:, None]
@@ -119,7 +129,9 @@ class FramedPosterior(Posterior):
         parts = zip(context.split(rows), noise.split(rows), strict=True)
         latent = torch.cat([self.diffusion.sample(partial(self._velocity, c), x, rng) for c, x in parts])
         reach = self.residual[1] * 3
-        return frame.place(latent).clamp(points[:, None] + self.residual[2] - reach, points[:, None] + self.residual[3] + reach)
+        return frame.place(latent).clamp(
+            points[:, None] + self.residual[2] - reach, points[:, None] + self.residual[3] + reach
+        )
 
 
 class PaperPosterior(Posterior):
@@ -159,7 +171,8 @@ class PaperPosterior(Posterior):
             hidden = hidden + gelu(layer(hidden))
         return self.out(first + gelu(self.narrow(hidden)))
 
-    def learn(self, truth: Tensor, reco: Tensor, moments: Tensor, weight: Tensor, steps: int | None, rng: torch.Generator) -> list[float]:
+    def learn(self, examples: Examples, steps: int | None, rng: torch.Generator) -> list[float]:
+        truth, reco, moments, weight = examples
         condition = torch.cat([self._vector(reco, self.reco), moments[:, None]], dim=-1)
         draw = batches(rng, 2048, self._vector(truth, self.truth), condition, weight)
 
@@ -167,9 +180,18 @@ class PaperPosterior(Posterior):
             clean, condition, weight = draw()
             return (weight * self.diffusion.loss(partial(self._noise, condition), clean, rng)).mean()
 
-        return train(self, loss, steps=steps or 500_000, rate=3e-4, schedule=lambda done: 1 - done, label="Training the diffusion")
+        return train(
+            self,
+            loss,
+            steps=steps or 500_000,
+            rate=3e-4,
+            schedule=lambda done: 1 - done,
+            label="Training the diffusion",
+        )
 
-    def draw(self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator) -> Tensor:
+    def draw(
+        self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
+    ) -> Tensor:
         condition = torch.cat([self._vector(reco, self.reco), moments[:, None]], dim=-1)
         x = self.diffusion.sample(partial(self._noise, condition), noise, rng)
         if not self.four_vector:

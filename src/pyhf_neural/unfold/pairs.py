@@ -112,6 +112,8 @@ def read_pairs(samples: Sequence[Sample], settings: UnfolderSettings, seed: int)
         order, numbers = group_events(pairs.event)
         pairs = pairs[order]
         weight = pairs.weight * pairs.weight.sum() / (pairs.weight**2).sum()
-        processes.append(replace(pairs, weight=weight.astype(np.float32), event=(numbers + first_event).astype(np.int32)))
+        processes.append(
+            replace(pairs, weight=weight.astype(np.float32), event=(numbers + first_event).astype(np.int32))
+        )
         first_event += numbers[-1] + 1
     return Pairs.concatenate(processes)

@@ -13,22 +13,25 @@ import torch
 from scipy import linalg, sparse
 from scipy.interpolate import BSpline
 from scipy.ndimage import gaussian_filter1d
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.parallel import one_blas_thread
+from pyhf_neural.unfold.mixture import fit_shares
 from pyhf_neural.unfold.moments import ACROSS, COARSE, FINE, Grid, Moments
 
 ROWS = 192
-KNOTS, CROSSED_KNOTS = 64, (8, 10)
+KNOTS, CROSSED_KNOTS = 64, (14, 14)
 TABLE, CROSSED_TABLE = 1024, 96
 LIMIT = 25.0
-LOCALITY, POOLING = 3.0, 0.05
+LOCALITY, POOLING = 0.5, 0.002
+WEAKEST, STRONGEST = 0.3, 1e5
 
-_threads = cache(ThreadpoolController)
+_SPARSE = ("data", "indices", "indptr")
 
 
+@cache
 def _splines(count: int, points: int) -> Array:
     """Cubic B-splines at the centres of equal bins."""
     knots = np.arange(-3, count + 1) / (count - 3)
@@ -41,6 +44,7 @@ class Smoothness(NamedTuple):
     basis: Array
     differences: Array
     sharing: Array
+    tolerance: float
 
 
 @cache
@@ -48,7 +52,7 @@ def _along_first() -> Smoothness:
     # Neighbours share a strength, so a peak may be sharp while the rest stays smooth.
     position = np.arange(KNOTS - 2)
     sharing = np.exp(-0.5 * ((position[:, None] - position) / LOCALITY) ** 2) + POOLING / KNOTS
-    return Smoothness(_splines(KNOTS, ROWS), np.diff(np.eye(KNOTS), 2, axis=0), sharing)
+    return Smoothness(_splines(KNOTS, ROWS), np.diff(np.eye(KNOTS), 2, axis=0), sharing, 0.02)
 
 
 @cache
@@ -59,7 +63,7 @@ def _crossed() -> Smoothness:
         np.kron(np.diff(rows, axis=0), np.diff(columns, axis=0)),
     ]
     basis = np.kron(_splines(len(rows), ROWS), _splines(len(columns), ACROSS))
-    return Smoothness(basis, np.vstack(groups), linalg.block_diag(*(np.ones((len(g), len(g))) for g in groups)))
+    return Smoothness(basis, np.vstack(groups), linalg.block_diag(*(np.ones((len(g), len(g))) for g in groups)), 0.5)
 
 
 class Match(NamedTuple):
@@ -69,12 +73,11 @@ class Match(NamedTuple):
     ndf: float
 
 
-def _match(response: sparse.csr_array, offset: Array, counts: Array, smooth: Smoothness) -> Match:
+def _match(response: sparse.csr_array, simulated: Array, offset: Array, counts: Array, smooth: Smoothness) -> Match:
     """Maximise the penalised Poisson likelihood of `counts`, and with it the evidence for the penalties' strengths."""
-    simulated = response.sum(axis=1)
     used = simulated > 1e-6
     response, simulated, counts = response[used], simulated[used], np.maximum(counts[used], 0)
-    basis, differences, sharing = smooth
+    basis, differences, sharing, _ = smooth
     offset = offset + np.log(max(counts.sum(), 1e-9) / (response @ np.exp(offset)).sum())
     theta, strength = np.zeros(basis.shape[1]), np.full(len(differences), 20.0)
 
@@ -99,11 +102,13 @@ def _match(response: sparse.csr_array, offset: Array, counts: Array, smooth: Smo
             if gain >= (trial @ penalty @ trial - theta @ penalty @ theta) / 2:
                 break
         theta, expected = trial, new
-        if iteration > 5 and gradient @ step < 0.02:
+        if iteration > 3 and gradient @ step < smooth.tolerance:
             break
         # Fellner and Schall's update: each strength is its share of the degrees of freedom over its square.
         freedom = strength * ((differences @ (np.linalg.inv(penalty) - covariance)) * differences).sum(1)
-        strength = np.clip((sharing @ freedom + 1e-3) / (sharing @ (differences @ theta) ** 2 + 1e-6), 0.3, 1e4)
+        strength = np.clip(
+            (sharing @ freedom + 1e-3) / (sharing @ (differences @ theta) ** 2 + 1e-6), WEAKEST, STRONGEST
+        )
     filled = expected > 5
     chi2 = (trust * (counts - expected) ** 2 / expected)[filled].sum()
     return Match(theta, covariance, chi2, max(filled.sum() - (covariance * fisher).sum(), 1))
@@ -113,11 +118,12 @@ def _match(response: sparse.csr_array, offset: Array, counts: Array, smooth: Smo
 class Prior:
     """`tables` hold log w: one row of the first coordinate, then it against each of the other `axes`.
 
-    `modes` are the one-sigma changes of log w along the first coordinate that the data leave open.
+    `shares` is the mixture of processes that w reweights. `modes` are the one-sigma changes of log w along the first coordinate that the data leave open.
     """
 
     grid: Grid
     axes: list[int]
+    shares: Array
     tables: list[Array]
     modes: Array
     chi2: float
@@ -130,57 +136,75 @@ class Prior:
         total = torch.zeros_like(points[..., 0])
         for axis, table in zip(self.axes, self.tables, strict=True):
             image = torch.as_tensor(table).to(points)[None, None]
-            total += grid_sample(image, position[None, ..., [0, axis]], padding_mode="border", align_corners=False)[0, 0]
+            total += grid_sample(image, position[None, ..., [0, axis]], padding_mode="border", align_corners=False)[
+                0, 0
+            ]
         return total
 
 
 @dataclass(frozen=True)
 class PriorFitter:
-    """For each of a Moments' histograms, the training pairs' weights by reco cell and truth cell."""
+    """For each of a Moments' histograms, the training pairs' weights by (group, reco cell) and truth cell.
+
+    There is one group per process where their responses differ, and else one for all. `shares` are their sizes.
+    """
 
     grid: Grid
     axes: list[int]
+    shares: Array
     responses: list[sparse.csr_array]
 
     @classmethod
-    def learn(cls, truth: Array, reco: Array, weight: Array, reco_grid: Grid, axes: list[int]) -> Self:
-        grid = Grid.learn(truth)
+    def learn(cls, truth: Array, reco: Array, weight: Array, group: Array, reco_grid: Grid, axes: list[int]) -> Self:
+        grid, sizes = Grid.learn(truth), np.bincount(group, weight)
         columns = [grid.bins(truth, 0, ROWS), *(grid.cells(truth, axis, ROWS) for axis in axes[1:])]
         responses = []
         for index, (row, column) in enumerate(zip(reco_grid.reco_cells(reco, axes), columns, strict=True)):
-            shape = (COARSE * ACROSS, ROWS * ACROSS) if index else (FINE, ROWS)
-            table = np.bincount(row * shape[1] + column, weight, shape[0] * shape[1]).reshape(shape)
-            responses.append(sparse.csr_array(np.maximum(table, 0)))
-        return cls(grid, axes, responses)
+            rows, cells = (COARSE * ACROSS, ROWS * ACROSS) if index else (FINE, ROWS)
+            table = sparse.csr_array(
+                (weight.astype(float), (group.astype(int) * rows + row, column)), (len(sizes) * rows, cells)
+            )
+            responses.append(table)
+        return cls(grid, axes, sizes / sizes.sum(), responses)
 
     def arrays(self) -> dict[str, Array]:
-        stored = {"low": self.grid.low, "high": self.grid.high}
+        stored = {"low": self.grid.low, "high": self.grid.high, "shares": self.shares}
         for index, response in enumerate(self.responses):
-            stored |= {f"{index}.{name}": np.asarray(getattr(response, name)) for name in ("data", "indices", "indptr", "shape")}
+            stored |= {f"{index}.{name}": np.asarray(getattr(response, name)) for name in (*_SPARSE, "shape")}
         return stored
 
     @classmethod
     def from_arrays(cls, stored: dict[str, Array], axes: list[int]) -> Self:
-        responses = [
-            sparse.csr_array(tuple(stored[f"{i}.{name}"] for name in ("data", "indices", "indptr")), tuple(stored[f"{i}.shape"]))
-            for i in range(len(axes))
+        parts = [
+            (tuple(stored[f"{i}.{name}"] for name in _SPARSE), tuple(stored[f"{i}.shape"])) for i in range(len(axes))
         ]
-        return cls(Grid(stored["low"], stored["high"]), axes, responses)
+        return cls(
+            Grid(stored["low"], stored["high"]), axes, stored["shares"], [sparse.csr_array(*part) for part in parts]
+        )
 
     def fit(self, moments: Moments) -> Prior:
-        # These matrices are small enough that threads only wait for each other.
-        with _threads().limit(limits=1, user_api="blas"):
+        with one_blas_thread():
             return self._fit(moments)
 
+    def _mixed(self, response: sparse.csr_array, shares: Array) -> tuple[sparse.csr_array, Array]:
+        """The mixture's response, and the effective number of simulated pairs in each reco cell."""
+        factors, sums = shares / self.shares, response.sum(axis=1).reshape(len(shares), -1)
+        mixed = sparse.kron(factors[None], sparse.eye_array(sums.shape[1]), format="csr") @ response
+        return mixed, np.maximum(factors @ sums, 0) ** 2 / np.maximum(factors**2 @ abs(sums), 1e-9)
+
     def _fit(self, moments: Moments) -> Prior:
-        per_weight = moments.powers[0] / moments.sizes[1]
-        first = _match(self.responses[0], np.zeros(ROWS), moments.spectrum * per_weight, _along_first())
+        per_weight, shares = moments.powers[0] / moments.sizes[1], self.shares
+        if len(shares) > 1:
+            templates = np.hstack([response.sum(axis=1).reshape(len(shares), -1) for response in self.responses[1:]])
+            shares = fit_shares(np.maximum(templates, 0), moments.crossed.ravel() * per_weight, shares)
+        responses = [self._mixed(response, shares) for response in self.responses]
+        first = _match(*responses[0], np.zeros(ROWS), moments.spectrum * per_weight, _along_first())
         tables, matches = [(_splines(KNOTS, TABLE) @ first.coefficients)[None]], [first]
         offset = np.repeat(_along_first().basis @ first.coefficients, ACROSS)
-        for response, counts in zip(self.responses[1:], moments.crossed, strict=True):
-            match = _match(response, offset, counts * per_weight, _crossed())
+        for (response, simulated), counts in zip(responses[1:], moments.crossed, strict=True):
+            match = _match(response, simulated, offset, counts * per_weight, _crossed())
             # Normalise at each value of the first coordinate, whose spectrum is already matched.
-            reference = gaussian_filter1d(response.sum(axis=0).reshape(ROWS, ACROSS), 2, axis=0) + 1e-9
+            reference = gaussian_filter1d(np.maximum(response.sum(axis=0), 0).reshape(ROWS, ACROSS), 2, axis=0) + 1e-9
             factor = np.exp(_crossed().basis @ match.coefficients).reshape(ROWS, ACROSS)
             norm = np.log((reference * factor).sum(1) / reference.sum(1))
             surface = match.coefficients.reshape(CROSSED_KNOTS).T @ _splines(CROSSED_KNOTS[0], ROWS).T
@@ -188,4 +212,4 @@ class PriorFitter:
             matches.append(match)
         modes = _splines(KNOTS, TABLE) @ np.linalg.cholesky((first.covariance + first.covariance.T) / 2)
         chi2, ndf = sum(match.chi2 for match in matches), sum(match.ndf for match in matches)
-        return Prior(self.grid, self.axes, [table.astype(np.float32) for table in tables], modes, chi2, ndf)
+        return Prior(self.grid, self.axes, shares, [table.astype(np.float32) for table in tables], modes, chi2, ndf)

@@ -29,7 +29,10 @@ def _subdivided(axis: Axis, values: Array, parts: int, outer: int) -> Axis:
     # Cells outside the range are narrowest next to it, where migration is strongest.
     steps = np.linspace(0, 1, outer + 1)[1:-1] ** 2
     sides = ((values[values < axis.edges[0]], 1 - steps), (values[values > axis.edges[-1]], steps))
-    return Axis(axis.expression, np.unique(np.concatenate([inner, *(np.quantile(side, q) for side, q in sides if len(side) > 50)])))
+    return Axis(
+        axis.expression,
+        np.unique(np.concatenate([inner, *(np.quantile(side, q) for side, q in sides if len(side) > 50)])),
+    )
 
 
 def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) -> Cells:
@@ -38,7 +41,10 @@ def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) 
     found = values_of([axis.expression for axis in observable.axes], real.truth, names, event, pairs.event[-1] + 1)
     single = len(observable.axes) == 1
     parts = int(np.clip((FINE_CELLS / observable.size) ** (1 / len(observable.axes)), 2, 8))
-    fine = [_subdivided(axis, values, parts, OUTER_CELLS if single else 3) for axis, values in zip(observable.axes, found, strict=True)]
+    fine = [
+        _subdivided(axis, values, parts, OUTER_CELLS if single else 3)
+        for axis, values in zip(observable.axes, found, strict=True)
+    ]
     classes = []
     for name, kind in [] if observable.per_event else kinds.items():
         text = f"{name} / {names[0]}" if kind == "mass" else "abs(eta)" if name == "eta" else name
@@ -60,13 +66,16 @@ class Sums(NamedTuple):
     seen: float
 
 
-def _block(counter: Counter, prior: Prior, cells: Sequence[Cells], processes: int, seed: int, job: tuple[Pairs, int]) -> Sums:
+def _block(
+    counter: Counter, prior: Prior, cells: Sequence[Cells], processes: int, seed: int, job: tuple[Pairs, int]
+) -> Sums:
     pairs, first_row = job
     model, names = counter.model, list(counter.model.settings.kinds)
     event, seen, real = pairs.event - pairs.event[0], ~pairs.miss, ~pairs.fake
     sizes = np.bincount(event)
     points = model.points(model.truth, pairs.truth)
     weight = pairs.weight * prior.log_weight(torch.from_numpy(points)[:, None])[:, 0].double().exp().numpy()
+    weight *= (prior.shares / model.fitter.shares)[pairs.process * bool(model.shape["mixed"])]
     event_weight = np.bincount(event, weight) / sizes
     jets = Jets(pairs.reco[seen], weight[seen], event[seen], first_row + np.flatnonzero(seen))
     drawn = model.draw(jets.values, jets.key, counter.conditioning, 1, seed)
@@ -86,10 +95,20 @@ def _block(counter: Counter, prior: Prior, cells: Sequence[Cells], processes: in
         unfolded.append(_grouping(unit, len(sizes)) @ rows)
         migration.append(_grouping(unit_cell, size) @ rows)
         truth.append(sparse.csr_array((share * counted, (event, cell)), shape=(len(sizes), size)))
-        along.append(sparse.csr_array((share * counted, (cell, prior.grid.bins(points, 0, PRIOR_CELLS))), shape=(size, PRIOR_CELLS)))
+        along.append(
+            sparse.csr_array(
+                (share * counted, (cell, prior.grid.bins(points, 0, PRIOR_CELLS))), shape=(size, PRIOR_CELLS)
+            )
+        )
     both = sparse.hstack([*unfolded, *truth], format="csr")
     by_process = _grouping(pairs.process[np.cumsum(sizes) - 1], processes) @ both
-    return Sums(by_process.toarray(), both.T @ both, sparse.block_diag(migration, format="csr"), sparse.vstack(along), jets.weight.sum())
+    return Sums(
+        by_process.toarray(),
+        both.T @ both,
+        sparse.block_diag(migration, format="csr"),
+        sparse.vstack(along),
+        jets.weight.sum(),
+    )
 
 
 def _grouping(group: Array, count: int) -> sparse.csr_array:
@@ -134,7 +153,9 @@ def simulate(counter: Counter, pairs: Pairs, seed: int) -> tuple[list[Response],
     examples = _thinned(pairs, 30_000 / len(pairs), seed + 1)
     cells = [truth_cells(observable, model.settings.kinds, examples) for observable in counter.observables]
     jobs = [(pairs[rows], rows.start) for rows in event_blocks(pairs.event, 300_000)]
-    parts = parallel_map(partial(_block, counter, prior, cells, processes, seed), jobs, label="Unfolding the simulation")
+    parts = parallel_map(
+        partial(_block, counter, prior, cells, processes, seed), jobs, label="Unfolding the simulation"
+    )
     sums = Sums(*reduce(lambda a, b: tuple(map(add, a, b)), parts))  # type: ignore[arg-type, return-value]
 
     scale, bins = conditioning.moments.powers[0] / sums.seen, sum(observable.size for observable in counter.observables)

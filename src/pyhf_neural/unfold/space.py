@@ -61,7 +61,9 @@ class Space(nn.Module):
 
     def difference(self, a: Tensor, b: Tensor) -> Tensor:
         gap = a - b
-        return torch.stack([_wrapped(g) if k == "angle" else g for g, k in zip(gap.unbind(-1), self.kinds, strict=True)], -1)
+        return torch.stack(
+            [_wrapped(g) if k == "angle" else g for g, k in zip(gap.unbind(-1), self.kinds, strict=True)], -1
+        )
 
     def outside(self, points: Tensor) -> Tensor:
         return ((points < self.low) | (points > self.high))[..., self.open].any(-1)

@@ -21,8 +21,9 @@ from pyhf_neural.results.response import Observable
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.unfold.counting import Counter
 from pyhf_neural.unfold.measurement import Measurement
-from pyhf_neural.unfold.model import Conditioning, Model, learn_model
+from pyhf_neural.unfold.model import Conditioning, Model
 from pyhf_neural.unfold.pairs import Pairs, read_pairs
+from pyhf_neural.unfold.training import learn_model
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +61,16 @@ class Unfolder:
         assert self.model is not None and self._trained is not None
         return self._trained[1]
 
-    def sample(self, events: Any) -> Sample:
+    def sample(self, events: Any, *, tree: str | None = None, weight: str | None = None) -> Sample:
         """Events in the training's layout. Recorded data have no generator weight, and then count once each."""
-        sample = as_sample(events, tree=self.tree)
-        use_weight = sample is not events and self.weight is not None and sample.has([self.weight])
+        sample = Sample(events, tree=tree, weight=weight) if tree else as_sample(events, tree=self.tree, weight=weight)
+        use_weight = (
+            sample is not events
+            and weight is None
+            and self.weight != "1"
+            and self.weight is not None
+            and sample.has([self.weight])
+        )
         return sample.changed(weight=self.weight) if use_weight else sample
 
     def fit(self, *processes: Any) -> Self:
@@ -117,7 +124,9 @@ class Unfolder:
     def _signed(self, data: Any, background: Sequence[Any]) -> list[Sample]:
         return [self.sample(data), *(sample.changed(scale=-sample.scale) for sample in map(self.sample, background))]
 
-    def chunks(self, data: Any, *, draws: int = 8, seed: int = 0, conditioning: Conditioning | None = None) -> Iterator[dict[str, Array]]:
+    def chunks(
+        self, data: Any, *, draws: int = 8, seed: int = 0, conditioning: Conditioning | None = None
+    ) -> Iterator[dict[str, Array]]:
         """As `unfold`, but piece by piece, for data that don't fit in memory."""
         if not 1 <= draws <= MAX_DRAWS:
             raise UserError(f"The number of draws must be between 1 and {MAX_DRAWS}, not {draws}.")
@@ -127,7 +136,9 @@ class Unfolder:
         for parts in sample.map(job, side.expressions, label="Unfolding"):
             yield from parts
 
-    def unfold(self, data: Any, *, draws: int = 8, seed: int = 0, conditioning: Conditioning | None = None) -> dict[str, Array]:
+    def unfold(
+        self, data: Any, *, draws: int = 8, seed: int = 0, conditioning: Conditioning | None = None
+    ) -> dict[str, Array]:
         """Columns with one row per draw: `entry`, `weight` and the features. The weights sum to the truth-level yield."""
         parts = list(self.chunks(data, draws=draws, seed=seed, conditioning=conditioning))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -170,8 +181,16 @@ def _moments(model: Model, side: Side, chunk: Chunk) -> Any:
     return model.moments(jets.values, jets.weight)
 
 
-def _unfolded(model: Model, side: Side, conditioning: Conditioning, draws: int, seed: int, chunk: Chunk) -> list[dict[str, Array]]:
+def _unfolded(
+    model: Model, side: Side, conditioning: Conditioning, draws: int, seed: int, chunk: Chunk
+) -> list[dict[str, Array]]:
     jets = side.jets([], chunk)
     drawn = model.draw(jets.values, jets.key, conditioning, draws, seed)
     features = columns(drawn.values.reshape(-1, jets.values.shape[1]), list(side.settings.kinds))
-    return [{"entry": np.repeat(jets.key // MAX_SLOTS, draws), "weight": (jets.weight[:, None] * drawn.weights).ravel(), **features}]
+    return [
+        {
+            "entry": np.repeat(jets.key // MAX_SLOTS, draws),
+            "weight": (jets.weight[:, None] * drawn.weights).ravel(),
+            **features,
+        }
+    ]

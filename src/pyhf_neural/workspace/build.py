@@ -25,7 +25,9 @@ def _factor_bounds(spec: Json, name: str, is_poi: bool) -> list[float]:
     observed = {observation["name"]: np.array(observation["data"]) for observation in spec["observations"]}
     scaled, rest = ({channel: 0.0 * data for channel, data in observed.items()} for _ in range(2))
     for channel, sample in samples(spec):
-        (scaled if any(modifier["name"] == name for modifier in sample["modifiers"]) else rest)[channel] += sample["data"]
+        (scaled if any(modifier["name"] == name for modifier in sample["modifiers"]) else rest)[channel] += sample[
+            "data"
+        ]
     signal, background, data = (np.concatenate(list(each.values())) for each in (scaled, rest, observed))
     if not (signal > 0).any():
         raise UserError(f"'{name}' scales no events: its samples are empty in every region.")
@@ -33,20 +35,39 @@ def _factor_bounds(spec: Json, name: str, is_poi: bool) -> list[float]:
     return [float(lowest) + 0.0, float(max(10, 10 * (data[signal > 0].sum() + 10) / signal[signal > 0].sum()))]
 
 
-def assemble(channels: list[Json], observed: Mapping[str, Array], poi: str | None, lumi_uncertainty: float, parameters: list[Json]) -> Json:
+def assemble(
+    channels: list[Json],
+    observed: Mapping[str, Array],
+    poi: str | None,
+    lumi_uncertainty: float,
+    parameters: list[Json],
+) -> Json:
     """A workspace's dict. The POI is `mu`, or else the first normfactor, unless one is named."""
-    spec: Json = {"channels": channels, "observations": [{"name": name, "data": data.tolist()} for name, data in observed.items()]}
-    factors = list(dict.fromkeys(m["name"] for _, s in samples(spec) for m in s["modifiers"] if m["type"] == "normfactor"))
+    spec: Json = {
+        "channels": channels,
+        "observations": [{"name": name, "data": data.tolist()} for name, data in observed.items()],
+    }
+    factors = list(
+        dict.fromkeys(m["name"] for _, s in samples(spec) for m in s["modifiers"] if m["type"] == "normfactor")
+    )
     if not factors:
         raise UserError("There is nothing to fit: give a sample a normfactor, such as mu.")
     poi = poi or ("mu" if "mu" in factors else factors[0])
     if poi not in factors:
         raise unknown("normfactor", poi, factors)
-    parameters = [*({"name": name, "inits": [1.0], "bounds": [_factor_bounds(spec, name, name == poi)]} for name in factors), *parameters]
+    parameters = [
+        *({"name": name, "inits": [1.0], "bounds": [_factor_bounds(spec, name, name == poi)]} for name in factors),
+        *parameters,
+    ]
     if any(modifier["type"] == "lumi" for _, sample in samples(spec) for modifier in sample["modifiers"]):
         reach = [max(1e-3, 1 - 10 * lumi_uncertainty), 1 + 10 * lumi_uncertainty]
-        parameters.append({"name": "lumi", "auxdata": [1.0], "sigmas": [lumi_uncertainty], "inits": [1.0], "bounds": [reach]})
-    return spec | {"measurements": [{"name": "measurement", "config": {"poi": poi, "parameters": parameters}}], "version": "1.0.0"}
+        parameters.append(
+            {"name": "lumi", "auxdata": [1.0], "sigmas": [lumi_uncertainty], "inits": [1.0], "bounds": [reach]}
+        )
+    return spec | {
+        "measurements": [{"name": "measurement", "config": {"poi": poi, "parameters": parameters}}],
+        "version": "1.0.0",
+    }
 
 
 def build_workspace(
@@ -72,8 +93,12 @@ def build_workspace(
         listed = []
         for name, histogram in templates.items():
             with about(f"Sample '{name}' in region '{region}'"):
-                modifiers = normalisation(normfactors.get(name), (normsys or {}).get(name, {}), luminosity_uncertainty > 0)
-                modifiers.append({"name": f"staterror_{region}", "type": "staterror", "data": np.sqrt(variances(histogram)).tolist()})
+                modifiers = normalisation(
+                    normfactors.get(name), (normsys or {}).get(name, {}), luminosity_uncertainty > 0
+                )
+                modifiers.append(
+                    {"name": f"staterror_{region}", "type": "staterror", "data": np.sqrt(variances(histogram)).tolist()}
+                )
                 listed.append({"name": name, "data": yields(histogram).tolist(), "modifiers": modifiers})
         if len({len(sample["data"]) for sample in listed}) != 1:
             raise UserError(f"Region '{region}' needs samples, all with the same bins.")

@@ -1,7 +1,5 @@
 """Reading, checking, patching and writing workspaces."""
 
-import copy
-import json
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -56,7 +54,9 @@ def check(spec: Json) -> None:
                     data, what = modifier["data"], f"{modifier['type']} '{modifier['name']}'"
                     if modifier["type"] == "normsys":
                         if not all(0 < value < np.inf for value in data.values()):
-                            raise UserError(f"{what} must be positive on both sides, not {data['lo']} and {data['hi']}.")
+                            raise UserError(
+                                f"{what} must be positive on both sides, not {data['lo']} and {data['hi']}."
+                            )
                     else:
                         for values in data.values() if isinstance(data, dict) else filter(None, [data]):
                             _check_numbers(values, bins, what)
@@ -76,7 +76,10 @@ def _outline(spec: Any) -> Any:
 def _form(item: Any) -> Any:
     if isinstance(item, dict):
         # Of the names, the schema knows only 'lumi'.
-        return tuple((key, value == "lumi" if key == "name" and isinstance(value, str) else _form(value)) for key, value in item.items())
+        return tuple(
+            (key, value == "lumi" if key == "name" and isinstance(value, str) else _form(value))
+            for key, value in item.items()
+        )
     if isinstance(item, list):
         return tuple(map(_form, item))
     return item if isinstance(item, str) else type(item)
@@ -107,18 +110,34 @@ def _patched(spec: Json, source: Any, name: str | None, measurement: int) -> Jso
             patchset = pyhf.PatchSet(patch)
             patchset.verify(spec)
         if name is None and len(patchset) > 1:
-            raise UserError(f"The patchset holds {len(patchset)} patches, such as '{patchset.patches[0].name}'. Name one.")
-        patch = named([{"name": each.name, "patch": each} for each in patchset], name or patchset.patches[0].name, "patch")["patch"]
+            raise UserError(
+                f"The patchset holds {len(patchset)} patches, such as '{patchset.patches[0].name}'. Name one."
+            )
+        patch = named(
+            [{"name": each.name, "patch": each} for each in patchset], name or patchset.patches[0].name, "patch"
+        )["patch"]
     try:
         # pyhf patches the model, which keeps the measurement's parameters at its top level.
         moved = f"/measurements/{measurement}/config"
-        operations = [each | {"path": moved + each["path"]} if each["path"].startswith("/parameters") else each for each in patch]
+        operations = [
+            each | {"path": moved + each["path"]} if each["path"].startswith("/parameters") else each for each in patch
+        ]
         return jsonpatch.apply_patch(spec, operations)
-    except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"The patch {source if patch is not source else ''} doesn't fit the workspace: {str(error)[:200]}") from error
+    except (
+        jsonpatch.JsonPatchException,
+        jsonpointer.JsonPointerException,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        raise UserError(
+            f"The patch {source if patch is not source else ''} doesn't fit the workspace: {str(error)[:200]}"
+        ) from error
 
 
-def load_workspace(source: Any, patches: Sequence[Any] = (), *, patch_name: str | None = None, measurement: str | None = None) -> pyhf.Workspace:
+def load_workspace(
+    source: Any, patches: Sequence[Any] = (), *, patch_name: str | None = None, measurement: str | None = None
+) -> pyhf.Workspace:
     """A checked copy of a workspace, given as a file or a dict, with patches or patchsets applied in order."""
     spec = _content(source)
     with about(source if spec is not source else "The workspace"):

@@ -78,7 +78,9 @@ def split(name: str, nominal: Array, up: Array, down: Array | None) -> list[Json
     """A normsys for the yield and a histosys for the shape, as cabinetry writes them. Without `down`, `up` is mirrored."""
     for side in filter(lambda side: side is not None, (nominal, up, down)):
         if np.sum(side) <= 0:
-            raise UserError(f"its {'nominal' if side is nominal else 'varied'} yields add up to {np.sum(side):g}, which is not positive.")
+            raise UserError(
+                f"its {'nominal' if side is nominal else 'varied'} yields add up to {np.sum(side):g}, which is not positive."
+            )
     hi = float(up.sum() / nominal.sum())
     # 2 - hi would reach 0, so from 1.9 on the mirror falls as 1 / hi.
     lo = float(down.sum() / nominal.sum()) if down is not None else 2 - hi if hi < 1.9 else 0.1 * 1.9 / hi
@@ -91,7 +93,9 @@ def carried(target: Array, nominal: Array, varied: Array) -> Array:
     if len(nominal) != len(target) or len(varied) != len(target):
         raise UserError(f"the workspace has {len(target)} bins, and the variation {len(varied)}.")
     if nominal.sum() <= 0 or varied.sum() <= 0:
-        raise UserError(f"its yields add up to {nominal.sum():g} (nominal) and {varied.sum():g} (varied). Both must be positive.")
+        raise UserError(
+            f"its yields add up to {nominal.sum():g} (nominal) and {varied.sum():g} (varied). Both must be positive."
+        )
     defined = nominal * varied > 0
     return target * np.divide(varied, nominal, out=np.full(len(target), varied.sum() / nominal.sum()), where=defined)
 
@@ -105,17 +109,23 @@ def _template(variation: Variation, target: Array, effect: Effect) -> Array:
 class Injection:
     """Adds one systematic to a workspace's dict, in place. `record` says what was done, for the report."""
 
-    def __init__(self, spec: Json, sample: str, *, effect: Effect = "full", prune: float = 0.0, replace: bool = False) -> None:
+    def __init__(
+        self, spec: Json, sample: str, *, effect: Effect = "full", prune: float = 0.0, replace: bool = False
+    ) -> None:
         if effect not in get_args(Effect):
             raise unknown("effect", effect, get_args(Effect))
         self.spec, self.sample, self.effect, self.prune, self.replace = spec, sample, effect, prune, replace
         self.record: list[Json] = []
 
     def _sample(self, channel: str) -> Json:
-        return named(named(self.spec["channels"], channel, "channel")["samples"], self.sample, "sample", f"channel '{channel}'")
+        return named(
+            named(self.spec["channels"], channel, "channel")["samples"], self.sample, "sample", f"channel '{channel}'"
+        )
 
     def _note(self, name: str, channel: str, action: str, detail: str = "") -> None:
-        self.record.append({"parameter": name, "sample": self.sample, "channel": channel, "action": action, "detail": detail})
+        self.record.append(
+            {"parameter": name, "sample": self.sample, "channel": channel, "action": action, "detail": detail}
+        )
         if detail:
             level = logging.INFO if action == "pruned" else logging.WARNING
             log.log(level, "'%s' on '%s' in '%s': %s", name, self.sample, channel, detail)
@@ -125,9 +135,15 @@ class Injection:
         nominal, kept = np.array(sample["data"], dtype=float), []
         for modifier in split(name, nominal, up, down):
             sides = np.array(list(modifier["data"].values()))
-            size = abs(sides - 1).max() if modifier["type"] == "normsys" else (abs(sides - nominal) / np.where(nominal, abs(nominal), 1)).max()
+            size = (
+                abs(sides - 1).max()
+                if modifier["type"] == "normsys"
+                else (abs(sides - nominal) / np.where(nominal, abs(nominal), 1)).max()
+            )
             if size < self.prune:
-                self._note(name, channel, "pruned", f"its {modifier['type']} was pruned, with an effect of at most {size:.2%}.")
+                self._note(
+                    name, channel, "pruned", f"its {modifier['type']} was pruned, with an effect of at most {size:.2%}."
+                )
             elif modifier["type"] == "histosys" or self.effect != "shape":
                 kept.append(modifier)
         if kept:
@@ -151,7 +167,12 @@ class Injection:
                 detail = f"the workspace's yields differ from the events' by up to {gap:.1%} of the largest bin, so the ratio is carried over."
                 self._note(name, channel, "carried", detail)
             if (undefined := np.flatnonzero((nominal * yields(up.varied) <= 0) & (target != 0))).size:
-                self._note(name, channel, "carried", f"bins {undefined.tolist()} have no positive ratio, and take that of the totals.")
+                self._note(
+                    name,
+                    channel,
+                    "carried",
+                    f"bins {undefined.tolist()} have no positive ratio, and take that of the totals.",
+                )
             for suffix, side in (("", up), ("_down", down)) if nonclosure else ():
                 if side is not None and side.closure is not None and side.nonclosure is not None:
                     extra = f"{name}_nonclosure{suffix}_{channel}"

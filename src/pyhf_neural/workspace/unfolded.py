@@ -1,7 +1,7 @@
 """An unfolded spectrum as a channel of its own, or as modifiers on a sample."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyhf
 from scipy import linalg
 
-from pyhf_neural.aliases import Array, Json
+from pyhf_neural.aliases import Array
 from pyhf_neural.errors import UserError, about, unknown
 from pyhf_neural.events.histograms import yields
 from pyhf_neural.results.spectrum import Spectrum
@@ -45,14 +45,21 @@ def _modes(covariance: Array) -> Array:
 
 
 def spectrum_workspace(
-    spectrum: Spectrum, predictions: Mapping[str, Prediction], *, channel: str = "unfolded", poi: str | None = None, luminosity_uncertainty: float = 0.0
+    spectrum: Spectrum,
+    predictions: Mapping[str, Prediction],
+    *,
+    channel: str = "unfolded",
+    poi: str | None = None,
+    luminosity_uncertainty: float = 0.0,
 ) -> pyhf.Workspace:
     """A workspace whose likelihood is the Gaussian of the spectrum about the predictions, passed through A."""
     if CARRIER in predictions:
         raise UserError(f"'{CARRIER}' names the sample that carries the covariance. Call the prediction otherwise.")
     bins, scale, pedestal = spectrum.encoding
     if len(bins) < len(spectrum.values):
-        log.info("%d bin(s) follow from the others, and are left out of '%s'.", len(spectrum.values) - len(bins), channel)
+        log.info(
+            "%d bin(s) follow from the others, and are left out of '%s'.", len(spectrum.values) - len(bins), channel
+        )
     inside = np.ix_(bins, bins)
     observed = scale * ((spectrum.values + spectrum.offset)[bins] + pedestal)
     covariance = scale**2 * sum(part for name, part in spectrum.sources.items() if name != "prior")[inside]  # type: ignore[index]
@@ -66,7 +73,10 @@ def spectrum_workspace(
             # Its MC statistics scale with the normfactor, so they can't join the fixed covariance.
             sizes, vectors = linalg.eigh(own, measured)
             shifts = (measured @ vectors * np.sqrt(abs(sizes))).T[sizes > NEGLIGIBLE][::-1]
-            modifiers += [histosys(f"staterror_{channel}_{name}_{i}", values - shift, values + shift) for i, shift in enumerate(shifts)]
+            modifiers += [
+                histosys(f"staterror_{channel}_{name}_{i}", values - shift, values + shift)
+                for i, shift in enumerate(shifts)
+            ]
         else:
             covariance += own
         listed.append({"name": name, "data": values.tolist(), "modifiers": modifiers})
@@ -77,20 +87,38 @@ def spectrum_workspace(
     parameters = [{"name": name, "bounds": [[-reach, reach]]} for name in shifts]
     shifts |= {name: scale * shift[bins] for name, shift in spectrum.shifts.items()}
     base = scale * pedestal
-    listed.append({"name": CARRIER, "data": base.tolist(), "modifiers": [histosys(name, base - s, base + s) for name, s in shifts.items()]})
-    spec = assemble([{"name": channel, "samples": listed}], {channel: observed}, poi, luminosity_uncertainty, parameters)
+    listed.append(
+        {
+            "name": CARRIER,
+            "data": base.tolist(),
+            "modifiers": [histosys(name, base - s, base + s) for name, s in shifts.items()],
+        }
+    )
+    spec = assemble(
+        [{"name": channel, "samples": listed}], {channel: observed}, poi, luminosity_uncertainty, parameters
+    )
     spec["measurements"][0]["name"] = channel
 
     for (name, prediction), sample in zip(predictions.items(), listed, strict=False):
         nominal = np.array(sample["data"])
         for systematic, varied in prediction.variations.items():
-            *down, up = (Variation(nominal, scale * spectrum.fold(each).values[bins]) for each in (varied if isinstance(varied, tuple) else [varied]))
+            *down, up = (
+                Variation(nominal, scale * spectrum.fold(each).values[bins])
+                for each in (varied if isinstance(varied, tuple) else [varied])
+            )
             Injection(spec, name).variation(systematic, channel, up, down[0] if down else None, nonclosure=False)
     return as_workspace(spec)
 
 
 def add_spectrum(
-    workspace: Any, spectrum: Spectrum, *, name: str, channel: str, sample: str, use: Literal["template", "histosys"] = "template", part: str | None = None
+    workspace: Any,
+    spectrum: Spectrum,
+    *,
+    name: str,
+    channel: str,
+    sample: str,
+    use: Literal["template", "histosys"] = "template",
+    part: str | None = None,
 ) -> pyhf.Workspace:
     """A copy of the workspace with the unfolded spectrum on one truth-level sample.
 
@@ -109,15 +137,23 @@ def add_spectrum(
             raise UserError(f"bin {np.argmax(values <= 0)} of the spectrum is not positive. Use wider bins.")
         if use == "histosys":
             if (old <= 0).any():
-                raise UserError(f"bin {np.argmax(old <= 0)} of the sample is not positive, so it can't take another shape.")
-            Injection(spec, sample, effect="shape").variation(name, channel, Variation(old, values), None, nonclosure=False)
+                raise UserError(
+                    f"bin {np.argmax(old <= 0)} of the sample is not positive, so it can't take another shape."
+                )
+            Injection(spec, sample, effect="shape").variation(
+                name, channel, Variation(old, values), None, nonclosure=False
+            )
             return as_workspace(spec)
         scale = old.sum() if spectrum.is_normalised else 1.0
         values, bins = scale * values, spectrum.slices[part or next(iter(spectrum.slices))]
         target["data"] = values.tolist()
-        target["modifiers"] = [modifier for modifier in target["modifiers"] if modifier["type"] not in {"staterror", "shapesys"}]
+        target["modifiers"] = [
+            modifier for modifier in target["modifiers"] if modifier["type"] not in {"staterror", "shapesys"}
+        ]
         for modifier in (modifier for modifier in target["modifiers"] if modifier["type"] == "histosys"):
-            modifier["data"] = {side: carried(values, old, np.array(each)).tolist() for side, each in modifier["data"].items()}
+            modifier["data"] = {
+                side: carried(values, old, np.array(each)).tolist() for side, each in modifier["data"].items()
+            }
         for index, mode in enumerate(scale * _modes(spectrum.covariance[bins, bins])):
             attach(spec, target, [histosys(f"{CARRIER}_{name}_{index}", values - mode, values + mode)])
     return as_workspace(spec)

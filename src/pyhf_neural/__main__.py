@@ -1,0 +1,4 @@
+from pyhf_neural.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs an analysis file, reusing the steps whose inputs did not change."""

@@ -1,0 +1,46 @@
+"""`plot`: the figures of any result."""
+
+from pathlib import Path
+from typing import Any
+
+from pyhf_neural.aliases import PathLike
+from pyhf_neural.errors import UserError
+from pyhf_neural.fitting import results
+from pyhf_neural.report import fit_plots, reweight_plots, spectrum_plots, style
+from pyhf_neural.results.closure import Closure
+from pyhf_neural.results.spectrum import Spectrum
+from pyhf_neural.results.variation import Variation
+from pyhf_neural.storage import file_name
+
+_FIT_PLOTS: dict[type, Any] = {
+    results.FitResult: fit_plots.pulls,
+    results.Scan: fit_plots.scan,
+    results.Exclusion: fit_plots.exclusion,
+    results.Significance: fit_plots.significance,
+    results.Ranking: fit_plots.ranking,
+    results.Impacts: fit_plots.impacts,
+    results.Yields: fit_plots.yields,
+    results.Toys: fit_plots.toys,
+}
+
+
+def pdf_name(name: str) -> str:
+    """Words are joined by dots, which no word keeps, so distinct names stay distinct."""
+    return ".".join([*map(file_name, name.split(" ")), "pdf"])
+
+
+def plot(result: Any, folder: PathLike | None = None, *, truth: Any = None) -> style.Figures:
+    """matplotlib figures by name, also saved as PDF in `folder`. `truth` is a prediction to draw beside a Spectrum."""
+    if isinstance(result, Spectrum):
+        figures = spectrum_plots.spectrum(result, None if truth is None else result.fold(truth).truth)
+    elif isinstance(result, Variation):
+        figures = {"variation": reweight_plots.variation(result)}
+    elif isinstance(result, Closure):
+        figures = reweight_plots.closure(result)
+    elif type(result) in _FIT_PLOTS:
+        figures = _FIT_PLOTS[type(result)](result.to_json())
+    else:
+        raise UserError(f"A {type(result).__name__} has no plots.")
+    for name, figure in figures.items() if folder is not None else ():
+        style.save(figure, Path(folder or ".") / pdf_name(name))
+    return figures

@@ -1,0 +1,70 @@
+"""One self-contained HTML page, with each of its plots also saved as PDF."""
+
+import base64
+import io
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from pyhf_neural.aliases import Json
+from pyhf_neural.display import Table
+from pyhf_neural.report import style
+from pyhf_neural.report.figures import pdf_name
+from pyhf_neural.storage import write_bytes
+
+
+@style.styled
+def _png(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    # The layout is settled now, and the PDF need not repeat it.
+    figure.set_layout_engine("none")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+class Page:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.written: list[Path] = []
+        self.headlines: list[tuple[str, str]] = []
+        self.checks: list[tuple[bool, str]] = []
+        self.sections: list[tuple[str, list[Json]]] = []
+
+    def headline(self, result: str, detail: str) -> None:
+        self.headlines.append((result, detail))
+
+    def check(self, passed: bool, statement: str) -> None:
+        self.checks.append((bool(passed), statement))
+
+    def section(self, title: str) -> None:
+        self.sections.append((title, []))
+
+    def heading(self, title: str) -> None:
+        self.sections[-1][1].append({"heading": title})
+
+    def table(self, table: Table) -> None:
+        self.sections[-1][1].append({"table": table._repr_html_()})
+
+    def figures(self, group: str, figures: style.Figures, *, wide: bool = False) -> None:
+        for index, (name, figure) in enumerate(figures.items()):
+            self.sections[-1][1].append(
+                {"image": _png(figure), "title": f"{group}: {name}", "wide": wide, "folded": wide and index > 1}
+            )
+            self.written.append(
+                style.save(figure, self.folder / "plots" / self.sections[-1][0].lower() / pdf_name(f"{group} {name}"))
+            )
+
+    def write(self, provenance: Json) -> list[Path]:
+        template = jinja2.Environment(autoescape=True).from_string(
+            files(__package__).joinpath("report.html").read_text("utf-8")
+        )
+        page = template.render(
+            headlines=self.headlines,
+            checks=sorted(self.checks, key=lambda check: check[0]),
+            sections=self.sections,
+            **provenance,
+        )
+        write_bytes(self.folder / "report.html", page.encode())
+        return [*self.written, self.folder / "report.html"]
