@@ -1,0 +1,159 @@
+"""Fits to unfolded spectra: the likelihood's fidelity, pseudo-experiments, and the covariance's cost."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+
+import common
+import hist
+import numpy as np
+import pyarrow.parquet as pq
+import pyhf
+import toys
+from common import DATA, show, timed
+from scipy.optimize import minimize_scalar
+
+import pyhf_neural as pn
+
+FIELDS = ("pt", "eta", "phi", "mass")
+EDGES = [*np.geomspace(20, 140, 30), 600]
+# Folder, background and signal, and their numbers of rows in the pseudo-data at mu = 1.
+CASES = {"jets": ("wjets_ct14", "zprime300", 5000, 200), "delphes": ("wjets_cteq6l1", "leptoquark_cteq6l1", 5000, 100)}
+
+
+def direct(spectrum, background, signal):
+    """mu, its uncertainty and delta chi2 to mu = 0, from the multivariate Gaussian itself."""
+    b, s = spectrum.fold(background), spectrum.fold(signal)
+    residual = spectrum.values + spectrum.offset - b.values
+
+    def chi2(mu):
+        gap = residual - mu * s.values
+        return gap @ np.linalg.solve(spectrum.fit_covariance + b.covariance + mu**2 * s.covariance, gap)
+
+    mu = minimize_scalar(chi2, (0.5, 1.5), tol=1e-10).x
+    curvature = (chi2(mu + 1e-3) + chi2(mu - 1e-3) - 2 * chi2(mu)) / 1e-6
+    return mu, np.sqrt(2 / curvature), chi2(0) - chi2(mu)
+
+
+def fitted(workspace, optimizer):
+    backend = pyhf.get_backend()
+    pyhf.set_backend("numpy", optimizer)
+    try:
+        model = workspace.model(validate=False)
+        data = workspace.data(model)
+        best, free = pyhf.infer.mle.fit(data, model, return_uncertainties=True, return_fitted_val=True)
+        null = pyhf.infer.mle.fixed_poi_fit(0.0, data, model, return_fitted_val=True)[1]
+    finally:
+        pyhf.set_backend(*backend)
+    return *best[model.config.poi_index], float(null - free)
+
+
+def workspace_of(spectrum, background, signal):
+    return pn.spectrum_workspace(spectrum, {"background": pn.Prediction(background), "signal": pn.Prediction(signal, "mu")})
+
+
+def _rows(columns, rows):
+    return {name: values[rows] for name, values in columns.items()}
+
+
+@cache
+def _file(folder, name):
+    table = pq.read_table(DATA / f"{folder}/{name}.parquet")
+    columns = {key: table[key].to_numpy() for key in table.column_names if key != "weight"}
+    return columns | {"event": np.unique(columns["event"], return_inverse=True)[1]}
+
+
+def likelihood():
+    """Data of any size are the test files' truth jets, resampled and smeared afresh."""
+    model, rng, rows = common.unfolder("jets"), np.random.default_rng(0), []
+    pools = [_file("jets", name) for name in CASES["jets"][:2]]
+    for size in (1000, 100_000, 10_000_000):
+        counts = (size, round(0.05 * size))
+        picks = [rng.integers(len(pool["event"]), size=count) for pool, count in zip(pools, counts, strict=True)]
+        truth = {key: np.concatenate([pool[f"truth_{key}"][pick] for pool, pick in zip(pools, picks, strict=True)]) for key in FIELDS}
+        data = {key: values.astype("f4") for key, values in pn.smear(truth).items() if "reco" in key}
+        samples = [pn.Sample(pool, scale=count / len(pool["event"])) for pool, count in zip(pools, counts, strict=True)]
+        for bins in (5, 30, 200):
+            edges = np.quantile(truth["pt"][:: 1 + size // 100_000], np.linspace(0, 0.999, bins + 1))
+            spectrum = model.spectrum(data, hist.axis.Variable(edges, name="pt"), draws=16 if size < 1e6 else 2)
+            workspace, (mu, sigma, rise) = workspace_of(spectrum, *samples), direct(spectrum, *samples)
+            optimizers = {"ours": pn.NewtonOptimizer()} | ({"stock": pyhf.optimize.minuit_optimizer(tolerance=1e-2, strategy=2)} if bins <= 30 else {})
+            for name, optimizer in optimizers.items():
+                found = fitted(workspace, optimizer)
+                errors = {"mu, in sigma": (found[0] - mu) / sigma, "sigma, %": 100 * (found[1] / sigma - 1), "delta chi2, %": 100 * (found[2] / rise - 1)}
+                rows.append({"jets": size, "bins": len(spectrum.values), "optimizer": name, "delta chi2": rise, **errors})
+    show("pyhf's likelihood on our JSON, less the direct multivariate Gaussian", rows)
+
+
+def experiment(model, data, background, signal, edges, seed):
+    """mu and its uncertainty from the unfolded spectrum, whether the profile interval covers, and the reco-level uncertainty.
+
+    `background` and `signal` are (columns, scale), from other events than the data.
+    """
+    spectrum = model.spectrum({key: values for key, values in data.items() if "truth" not in key}, hist.axis.Variable(edges, name="pt"), seed=seed)
+    truth = [pn.Sample({k: v for k, v in columns.items() if "reco" not in k}, scale=scale) for columns, scale in (background, signal)]
+    inference = pn.Inference(workspace_of(spectrum, *truth))
+    estimate, interval = inference.fit()["mu"], inference.scan(points=2).interval
+
+    reco = data["reco_pt"][np.isfinite(data["reco_pt"])]
+    axis = hist.axis.Variable([*np.geomspace(*np.quantile(reco, [0, 0.996]), len(edges) - 1), 5000])
+
+    def filled(columns, scale):
+        return hist.Hist(axis, storage="weight").fill(columns["reco_pt"], weight=scale)
+
+    regions = {"reco": {"background": filled(*background), "signal": filled(*signal)}}
+    plain = pn.fit(pn.build_workspace(regions, normfactors={"signal": "mu"}, data={"reco": filled(data, 1.0)}))["mu"]
+    return *estimate, *interval, plain.uncertainty, len(spectrum.values)
+
+
+def summary(results, mu):
+    value, error, low, high, reco, bins = np.array(results).T
+    pulls = (value - mu) / error
+    return {"mean pull": pulls.mean(), "width": pulls.std(), "coverage": ((low <= mu) & (mu <= high)).mean(), "sigma": error.mean(), "over reco's": error.mean() / reco.mean(), "bins": bins.mean()}
+
+
+@cache
+def _model(case):
+    import logging
+
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    return common.unfolder(case)
+
+
+def _split(case, mu, seed):
+    """Each experiment splits the files' events afresh: a Poisson number for the data, and the rest for the templates."""
+    rng, parts, templates = np.random.default_rng([seed, round(10 * mu)]), [], []
+    for name, rows, strength in zip(CASES[case][:2], CASES[case][2:], (1, mu), strict=True):
+        pool = _file(case, name)
+        events = pool["event"].max() + 1
+        expected = rows * events / len(pool["event"])
+        count = rng.poisson(strength * expected)
+        in_data = rng.permutation(events)[pool["event"]] < count
+        parts.append(_rows(pool, in_data))
+        templates.append((_rows(pool, ~in_data), expected / (events - count)))
+    return experiment(_model(case), toys.joined(*parts), *templates, EDGES, seed)
+
+
+def pulls(repeats=500):
+    for case in CASES:
+        common.unfolder(case)
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for case, mu in (("jets", 1), ("delphes", 1), ("jets", 0), ("jets", 3)):
+            results = list(pool.map(partial(_split, case, mu), range(repeats)))
+            show(f"{repeats} pseudo-experiments", [{"detector": case, "mu": mu, **summary(results, mu)}])
+
+
+def cost():
+    model, data = common.unfolder("jets"), DATA / "jets/wjets_ct14.parquet"
+    plain = timed(model.unfold, data, repeat=2)[1]
+    full = timed(model.spectrum, data, hist.axis.Variable(EDGES, name="pt"))[1]
+    show("Seconds for 100,000 jets", [{"unfolding": plain, "spectrum, covariance and A": full, "ratio": full / plain}])
+
+
+if __name__ == "__main__":
+    common.main(__doc__, likelihood, pulls, cost)
