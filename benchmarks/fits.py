@@ -33,7 +33,9 @@ def problem(name):
     if name in AGC:
         workspace = pn.load_workspace(DATA / f"workspaces/{name}.json")
     else:
-        workspace = pn.load_workspace(json.loads(sbottom()[f"{name.split('/')[0]}/BkgOnly.json"]), [json.loads(sbottom()[name])])
+        workspace = pn.load_workspace(
+            json.loads(sbottom()[f"{name.split('/')[0]}/BkgOnly.json"]), [json.loads(sbottom()[name])]
+        )
     model = workspace.model(validate=False)
     return workspace.data(model), model
 
@@ -52,7 +54,10 @@ def minima():
     names = [*AGC, *(name for name in sbottom() if "patch" in name)]
     with ProcessPoolExecutor(mp_context=SPAWN) as pool:
         excess = np.array(list(pool.map(_excess, names, chunksize=4)))
-    show("Our twice_nll less stock pyhf's", [{"workspaces": len(excess), "highest": excess.max(), "lowest": excess.min(), "at": names[excess.argmax()]}])
+    show(
+        "Our twice_nll less stock pyhf's",
+        [{"workspaces": len(excess), "highest": excess.max(), "lowest": excess.min(), "at": names[excess.argmax()]}],
+    )
 
 
 def references():
@@ -63,14 +68,22 @@ def references():
         ours, row = pyhf.infer.mle.fit(data, model, return_uncertainties=True), {"workspace": name}
         if name in expected:
             observed, band = pyhf.infer.hypotest(1.0, data, model, return_expected_set=True)
-            row["CLs error"] = abs(np.array([observed, *band]) - [expected[name]["CLs_obs"], *expected[name]["CLs_exp"]]).max()
+            row["CLs error"] = abs(
+                np.array([observed, *band]) - [expected[name]["CLs_obs"], *expected[name]["CLs_exp"]]
+            ).max()
         # Started at our minimum to save time: MINUIT still takes its own numerical Hessian.
         pyhf.set_backend("numpy", pyhf.optimize.minuit_optimizer(tolerance=1e-2))
         theirs = pyhf.infer.mle.fit(data, model, ours[:, 0].tolist(), return_uncertainties=True)
         # At a bound, MINUIT's uncertainty is an artefact of its change of variables.
         inside = (abs(ours[:, :1] - model.config.suggested_bounds()).min(axis=1) > ours[:, 1]) & (theirs[:, 1] > 0)
         differences = abs(ours[inside, 1] / theirs[inside, 1] - 1)
-        rows.append(row | {"largest uncertainty difference, %": 100 * differences.max(), "near a bound": int((~inside & (ours[:, 1] > 0)).sum())})
+        rows.append(
+            row
+            | {
+                "largest uncertainty difference, %": 100 * differences.max(),
+                "near a bound": int((~inside & (ours[:, 1] > 0)).sum()),
+            }
+        )
     show("Against the CLs references and MINUIT", rows)
 
 
@@ -82,23 +95,48 @@ def speed():
         task = pyhf.infer.mle.fit if name in AGC else lambda data, model: pyhf.infer.hypotest(1.0, data, model)
         row = {"task": f"{'fit' if name in AGC else 'CLs'} {name}", "set-up ms": 1000 * timed(prepare, model)[1]}
         times = {}
-        for label, backend, optimizer, repeat in (("ours", "numpy", pn.NewtonOptimizer(), 10), ("default", "numpy", "scipy", 2), ("jax", "jax", "scipy", 4)):
+        for label, backend, optimizer, repeat in (
+            ("ours", "numpy", pn.NewtonOptimizer(), 10),
+            ("default", "numpy", "scipy", 2),
+            ("jax", "jax", "scipy", 4),
+        ):
             pyhf.set_backend(backend, optimizer)
             times[label] = timed(task, data, model, repeat=repeat)[1]
         pyhf.set_backend("numpy", "scipy")
-        rows.append(row | {"ours ms": 1000 * times["ours"], "default / ours": times["default"] / times["ours"], "jax / ours": times["jax"] / times["ours"]})
+        rows.append(
+            row
+            | {
+                "ours ms": 1000 * times["ours"],
+                "default / ours": times["default"] / times["ours"],
+                "jax / ours": times["jax"] / times["ours"],
+            }
+        )
         if name == "agc_ttbar_ml":
             seconds = timed(lambda name=name: pn.Inference(DATA / f"workspaces/{name}.json").ranking())[1]
-            rows.append({"task": "its full ranking, against one fit", "ours ms": 1000 * seconds, "default / ours": times["default"] / seconds})
+            rows.append(
+                {
+                    "task": "its full ranking, against one fit",
+                    "ours ms": 1000 * seconds,
+                    "default / ours": times["default"] / seconds,
+                }
+            )
     show("Speed", rows)
 
 
 def _large(bins):
-    spec = toys.workspace(np.random.default_rng(0), channels=bins // 50, bins=50, samples=3, systematics=bins - 1, every_type=False)
+    spec = toys.workspace(
+        np.random.default_rng(0), channels=bins // 50, bins=50, samples=3, systematics=bins - 1, every_type=False
+    )
     inference, building = timed(pn.Inference, spec)
     result, fitting = timed(inference.fit)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return {"parameters": len(result.names), "bins": bins, "pyhf's model s": building, "fit s": fitting, "peak GB": memory}
+    return {
+        "parameters": len(result.names),
+        "bins": bins,
+        "pyhf's model s": building,
+        "fit s": fitting,
+        "peak GB": memory,
+    }
 
 
 def size():

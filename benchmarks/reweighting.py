@@ -18,10 +18,14 @@ def _hep_ml(observables):
 
     def table(path):
         sample = pn.Sample(path)
-        return np.vstack(list(sample.map(lambda c: np.column_stack([*map(c.values, observables), c.weight]), observables, label="")))
+        return np.vstack(
+            list(sample.map(lambda c: np.column_stack([*map(c.values, observables), c.weight]), observables, label=""))
+        )
 
     nominal, alternative = table(NOMINAL.format("train")), table(ALTERNATIVE.format("train"))
-    model = GBReweighter(n_estimators=150, max_depth=4, learning_rate=0.1, gb_args={"subsample": 0.4, "random_state": 0})
+    model = GBReweighter(
+        n_estimators=150, max_depth=4, learning_rate=0.1, gb_args={"subsample": 0.4, "random_state": 0}
+    )
     model.fit(nominal[:, :-1], alternative[:, :-1], nominal[:, -1], alternative[:, -1])
     return lambda path: model.predict_weights(table(path)[:, :-1])
 
@@ -69,20 +73,39 @@ def band(repeats=50):
     for negative in (0.0, 0.2):
         pulls = np.array([band_pulls(seed, 10_000, negative) for seed in range(repeats)])
         worst = abs(pulls.mean(axis=0)).max()
-        rows.append({"negative weights": negative, "covered": (abs(pulls) < 1).mean(), "rms pull": np.sqrt((pulls**2).mean()), "largest mean pull": worst})
+        rows.append(
+            {
+                "negative weights": negative,
+                "covered": (abs(pulls) < 1).mean(),
+                "rms pull": np.sqrt((pulls**2).mean()),
+                "largest mean pull": worst,
+            }
+        )
     show(f"The band against a known density ratio: {repeats} repeats of 10,000 + 10,000 events, 24 bins", rows)
 
 
 def pulls(repeats=500, luminosity=100, signal_scale=1000):
     axis = hist.axis.Regular(14, 20, 300, name="mJJ")
     regions = {f"SR_{n}jet": Binning(axis, f"nJetsAll == {n}") for n in (2, 3)}
-    files = {"WH": DATA / "wjets/wh.root", "Wjets": NOMINAL.format("train"), "ttbar": DATA / "wjets/ttbar.root", "WZ": DATA / "wjets/wz.root"}
-    samples = {name: pn.Sample(path, scale=luminosity * (signal_scale if name == "WH" else 1)) for name, path in files.items()}
+    files = {
+        "WH": DATA / "wjets/wh.root",
+        "Wjets": NOMINAL.format("train"),
+        "ttbar": DATA / "wjets/ttbar.root",
+        "WZ": DATA / "wjets/wz.root",
+    }
+    samples = {
+        name: pn.Sample(path, scale=luminosity * (signal_scale if name == "WH" else 1)) for name, path in files.items()
+    }
     filled = {name: histograms(sample, regions) for name, sample in samples.items()}
-    plain = pn.build_workspace({region: {name: each[region] for name, each in filled.items()} for region in regions}, normfactors={"WH": "mu"})
+    plain = pn.build_workspace(
+        {region: {name: each[region] for name, each in filled.items()} for region in regions}, normfactors={"WH": "mu"}
+    )
     alternative = pn.Sample(ALTERNATIVE.format("train"), scale=luminosity)
     reweighter = pn.Reweighter(OBJECTS).fit(samples["Wjets"], alternative)
-    variations = {name: reweighter.variation(samples["Wjets"], axis, cut=each.cut, alternative=alternative) for name, each in regions.items()}
+    variations = {
+        name: reweighter.variation(samples["Wjets"], axis, cut=each.cut, alternative=alternative)
+        for name, each in regions.items()
+    }
     varied = pn.add_variation(plain, variations, name="Wjets_generator", sample="Wjets")
 
     # Resampling a Poisson number of events is a Poisson fluctuation of their histogram.
@@ -94,7 +117,14 @@ def pulls(repeats=500, luminosity=100, signal_scale=1000):
             observations = [{"name": region, "data": rng.poisson(mean).tolist()} for region, mean in means.items()]
             fits.append(pn.fit(dict(workspace) | {"observations": observations})["mu"])
         value, error = np.array(fits).T
-        rows.append({"model": name, "mean pull": ((value - 1) / error).mean(), "width": ((value - 1) / error).std(), "uncertainty": error.mean()})
+        rows.append(
+            {
+                "model": name,
+                "mean pull": ((value - 1) / error).mean(),
+                "width": ((value - 1) / error).std(),
+                "uncertainty": error.mean(),
+            }
+        )
     show(f"mu in {repeats} pseudo-data sets with Pythia's W+jets, at {luminosity}/pb, signal x {signal_scale}", rows)
 
 

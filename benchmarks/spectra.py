@@ -49,7 +49,9 @@ def fitted(workspace, optimizer):
 
 
 def workspace_of(spectrum, background, signal):
-    return pn.spectrum_workspace(spectrum, {"background": pn.Prediction(background), "signal": pn.Prediction(signal, "mu")})
+    return pn.spectrum_workspace(
+        spectrum, {"background": pn.Prediction(background), "signal": pn.Prediction(signal, "mu")}
+    )
 
 
 def _rows(columns, rows):
@@ -70,18 +72,29 @@ def likelihood():
     for size in (1000, 100_000, 10_000_000):
         counts = (size, round(0.05 * size))
         picks = [rng.integers(len(pool["event"]), size=count) for pool, count in zip(pools, counts, strict=True)]
-        truth = {key: np.concatenate([pool[f"truth_{key}"][pick] for pool, pick in zip(pools, picks, strict=True)]) for key in FIELDS}
+        truth = {
+            key: np.concatenate([pool[f"truth_{key}"][pick] for pool, pick in zip(pools, picks, strict=True)])
+            for key in FIELDS
+        }
         data = {key: values.astype("f4") for key, values in pn.smear(truth).items() if "reco" in key}
         samples = [pn.Sample(pool, scale=count / len(pool["event"])) for pool, count in zip(pools, counts, strict=True)]
         for bins in (5, 30, 200):
             edges = np.quantile(truth["pt"][:: 1 + size // 100_000], np.linspace(0, 0.999, bins + 1))
             spectrum = model.spectrum(data, hist.axis.Variable(edges, name="pt"), draws=16 if size < 1e6 else 2)
             workspace, (mu, sigma, rise) = workspace_of(spectrum, *samples), direct(spectrum, *samples)
-            optimizers = {"ours": pn.NewtonOptimizer()} | ({"stock": pyhf.optimize.minuit_optimizer(tolerance=1e-2, strategy=2)} if bins <= 30 else {})
+            optimizers = {"ours": pn.NewtonOptimizer()} | (
+                {"stock": pyhf.optimize.minuit_optimizer(tolerance=1e-2, strategy=2)} if bins <= 30 else {}
+            )
             for name, optimizer in optimizers.items():
                 found = fitted(workspace, optimizer)
-                errors = {"mu, in sigma": (found[0] - mu) / sigma, "sigma, %": 100 * (found[1] / sigma - 1), "delta chi2, %": 100 * (found[2] / rise - 1)}
-                rows.append({"jets": size, "bins": len(spectrum.values), "optimizer": name, "delta chi2": rise, **errors})
+                errors = {
+                    "mu, in sigma": (found[0] - mu) / sigma,
+                    "sigma, %": 100 * (found[1] / sigma - 1),
+                    "delta chi2, %": 100 * (found[2] / rise - 1),
+                }
+                rows.append(
+                    {"jets": size, "bins": len(spectrum.values), "optimizer": name, "delta chi2": rise, **errors}
+                )
     show("pyhf's likelihood on our JSON, less the direct multivariate Gaussian", rows)
 
 
@@ -90,8 +103,15 @@ def experiment(model, data, background, signal, edges, seed):
 
     `background` and `signal` are (columns, scale), from other events than the data.
     """
-    spectrum = model.spectrum({key: values for key, values in data.items() if "truth" not in key}, hist.axis.Variable(edges, name="pt"), seed=seed)
-    truth = [pn.Sample({k: v for k, v in columns.items() if "reco" not in k}, scale=scale) for columns, scale in (background, signal)]
+    spectrum = model.spectrum(
+        {key: values for key, values in data.items() if "truth" not in key},
+        hist.axis.Variable(edges, name="pt"),
+        seed=seed,
+    )
+    truth = [
+        pn.Sample({k: v for k, v in columns.items() if "reco" not in k}, scale=scale)
+        for columns, scale in (background, signal)
+    ]
     inference = pn.Inference(workspace_of(spectrum, *truth))
     estimate, interval = inference.fit()["mu"], inference.scan(points=2).interval
 
@@ -109,7 +129,14 @@ def experiment(model, data, background, signal, edges, seed):
 def summary(results, mu):
     value, error, low, high, reco, bins = np.array(results).T
     pulls = (value - mu) / error
-    return {"mean pull": pulls.mean(), "width": pulls.std(), "coverage": ((low <= mu) & (mu <= high)).mean(), "sigma": error.mean(), "over reco's": error.mean() / reco.mean(), "bins": bins.mean()}
+    return {
+        "mean pull": pulls.mean(),
+        "width": pulls.std(),
+        "coverage": ((low <= mu) & (mu <= high)).mean(),
+        "sigma": error.mean(),
+        "over reco's": error.mean() / reco.mean(),
+        "bins": bins.mean(),
+    }
 
 
 @cache

@@ -77,7 +77,9 @@ def pairs(size, rng, **spectrum):
 def joined(*samples):
     """Rows of several samples, whose events stay distinct."""
     columns = {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]}
-    return columns | {"event": np.concatenate([s["event"].astype(int) * len(samples) + i for i, s in enumerate(samples)])}
+    return columns | {
+        "event": np.concatenate([s["event"].astype(int) * len(samples) + i for i, s in enumerate(samples)])
+    }
 
 
 def workspace(rng, channels=2, bins=3, samples=3, systematics=2, every_type=True):
@@ -107,6 +109,8 @@ def workspace(rng, channels=2, bins=3, samples=3, systematics=2, every_type=True
             total += nominal
         # Named in reverse, since pyhf sorts channels.
         spec["channels"].append({"name": f"channel_{channels - c}", "samples": listed})
-        spec["observations"].append({"name": f"channel_{channels - c}", "data": rng.poisson(total).astype(float).tolist()})
+        spec["observations"].append(
+            {"name": f"channel_{channels - c}", "data": rng.poisson(total).astype(float).tolist()}
+        )
     lumi = {"name": "lumi", "auxdata": [1.0], "sigmas": [0.03], "inits": [1.0], "bounds": [[0.5, 1.5]]}
     return spec | {"measurements": [{"name": "toy", "config": {"poi": "mu", "parameters": [lumi] * every_type}}]}

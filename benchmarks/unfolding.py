@@ -45,7 +45,9 @@ def ibu(truth, reco, data, target, iterations=4):
         t, r, d, true = (side[name] for side in sides)
         true_bin = np.searchsorted(score.edges_of(true), t)
         reco_edges = np.quantile(d, np.linspace(0, 1, 61))[1:-1]
-        joint = np.bincount(np.searchsorted(reco_edges, r) * score.BINS + true_bin, minlength=60 * score.BINS).reshape(60, -1)
+        joint = np.bincount(np.searchsorted(reco_edges, r) * score.BINS + true_bin, minlength=60 * score.BINS).reshape(
+            60, -1
+        )
         counts, factor = np.bincount(np.searchsorted(reco_edges, d), minlength=60), np.ones(score.BINS)
         for _ in range(iterations):
             factor *= (counts / np.maximum(joint @ factor, 1e-12)) @ joint / joint.sum(axis=0)
@@ -57,12 +59,22 @@ def _row(pairs, found, weights=None):
     """The scorer's figures, and the paper's two distances in pT. `weights` overrides the weight by variable."""
     if weights is None:
         scores = score.score(pairs, found)
-        row = {"mean": scores["mean"], "pT": scores["distance"]["pt"], "tail 99": scores["tail"][0], "tail 99.9": scores["tail"][1]}
+        row = {
+            "mean": scores["mean"],
+            "pT": scores["distance"]["pt"],
+            "tail 99": scores["tail"][0],
+            "tail 99.9": scores["tail"][1],
+        }
         row |= {"coverage": "{:.3f}-{:.3f}".format(*scores["slices"])} if "slices" in scores else {}
     else:
-        true, unfolded = (score.variables(*each) for each in (_side(pairs, "truth").T, [found[name] for name in FIELDS]))
+        true, unfolded = (
+            score.variables(*each) for each in (_side(pairs, "truth").T, [found[name] for name in FIELDS])
+        )
         edges = {name: score.edges_of(values) for name, values in true.items()}
-        distance = {n: score.triangular(score.fill(e, true[n]), score.fill(e, unfolded[n], weights[n])) for n, e in edges.items()}
+        distance = {
+            n: score.triangular(score.fill(e, true[n]), score.fill(e, unfolded[n], weights[n]))
+            for n, e in edges.items()
+        }
         row = {"mean": np.mean(list(distance.values())), "pT": distance["pt"]}
     arguments = (pairs["truth_pt"], found["pt"], None, found["weight"] if weights is None else weights["pt"])
     return row | {"Wasserstein": wasserstein_distance(*arguments), "energy": energy_distance(*arguments)}
@@ -98,7 +110,15 @@ def delphes():
     for test in ("ttbar", "wjets", "leptoquark"):
         path = DATA / f"delphes/{test}_cteq6l1.parquet"
         scores = score.score(score.read(path), model.unfold(path))
-        rows.append({"file": test, "mean": scores["mean"], "pT": scores["distance"]["pt"], "mass": scores["distance"]["mass"], "yield": f"{scores['yield']:.4f}"})
+        rows.append(
+            {
+                "file": test,
+                "mean": scores["mean"],
+                "pT": scores["distance"]["pt"],
+                "mass": scores["distance"]["mass"],
+                "yield": f"{scores['yield']:.4f}",
+            }
+        )
     show("Delphes, with fakes and misses", rows)
 
 
@@ -126,7 +146,9 @@ def gaussian():
     for preset, steps, draws in (("default", None, 200_000), ("paper", 1500, 1600)):
         model, seconds = timed(pn.Unfolder(features=toys.GAUSSIAN, preset=preset, steps=steps).fit, training)
         mean, width = posterior_errors(model, draws)
-        rows.append({"preset": preset, "training s": seconds, "mean": mean, "width": width, "sampling noise": draws**-0.5})
+        rows.append(
+            {"preset": preset, "training s": seconds, "mean": mean, "width": width, "sampling noise": draws**-0.5}
+        )
     show("Largest errors against a closed-form posterior, in units of its width", rows)
 
 

@@ -41,13 +41,13 @@ def samples():
 
 @pytest.fixture(scope="session")
 def reweighter(samples):
-    return pn.Reweighter().fit(*samples)
+    return pn.Reweighter(steps=300).fit(*samples)
 
 
 @pytest.fixture(scope="session")
 def unfolder():
     rng = np.random.default_rng(0)
-    return pn.Unfolder().fit(*(toys.pairs(50_000, rng, slope=slope) for slope in (25, 60, 150)))
+    return pn.Unfolder(steps=500).fit(*(toys.pairs(50_000, rng, slope=slope) for slope in (25, 60, 150)))
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,10 @@ def load(tmp_path):
         SMALL_ANALYSIS.replace("\n", "\r\n").encode(),
         SMALL_ANALYSIS.encode("utf-8-sig"),
         SMALL_ANALYSIS.encode("utf-16"),
-        SMALL_ANALYSIS.replace("0.5", "5e-1").replace("steps: 40", "steps: 4e1").replace("3000", "3E3").replace("[20,", "[020,"),
+        SMALL_ANALYSIS.replace("0.5", "5e-1")
+        .replace("steps: 40", "steps: 4e1")
+        .replace("3000", "3E3")
+        .replace("[20,", "[020,"),
         "---\n# é\n" + SMALL_ANALYSIS.rstrip(),
     ],
     ids=["windows", "byte-order mark", "utf-16", "number spellings", "comments"],
@@ -30,7 +33,9 @@ def test_as_people_save_it(load, saved):
 
 
 def test_names_stay_text(load):
-    analysis = load("regions:\n" + "".join(f"  {name}: {{observable: x, bins: [0, 1]}}\n" for name in ("no", "1e5", "1.10", "2018")))
+    analysis = load(
+        "regions:\n" + "".join(f"  {name}: {{observable: x, bins: [0, 1]}}\n" for name in ("no", "1e5", "1.10", "2018"))
+    )
     assert list(analysis.regions) == ["no", "1e5", "1.10", "2018"]
 
 

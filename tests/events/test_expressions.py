@@ -35,7 +35,12 @@ def test_root_semantics(text, values):
     np.testing.assert_array_equal(evaluate(text, COLUMNS), values)
 
 
-@given(st.recursive(st.sampled_from(["tau", "2.5", "3"]), lambda s: st.tuples(s, st.sampled_from("+-*"), s).map(lambda t: "({} {} {})".format(*t))))
+@given(
+    st.recursive(
+        st.sampled_from(["tau", "2.5", "3"]),
+        lambda s: st.tuples(s, st.sampled_from("+-*"), s).map(lambda t: "({} {} {})".format(*t)),
+    )
+)
 def test_arithmetic_matches_python(text):
     np.testing.assert_allclose(evaluate(text, COLUMNS), eval(text, {"tau": COLUMNS["tau"]}))
 

@@ -12,7 +12,9 @@ def read(events, layout):
     sample = pn.Sample(events, tree=layout.tree, weight=layout.weight)
     specs = {name: resolve(spec, sample.branches) for name, spec in layout.objects.items()}
     wanted = [text for spec in specs.values() for text in spec.expressions]
-    (result,) = sample.map(lambda c: ({name: read_objects(c, spec) for name, spec in specs.items()}, c.weight), wanted, label="")
+    (result,) = sample.map(
+        lambda c: ({name: read_objects(c, spec) for name, spec in specs.items()}, c.weight), wanted, label=""
+    )
     return {name: each.values[each.present] for name, each in result[0].items()}, result[1]
 
 
@@ -38,7 +40,10 @@ def compare(found, plain):
 def test_nanoaod(shared, name):
     path = shared / f"formats/{name}.root"
     tree, (found, weight) = uproot.open(path)["Events"], read(path, layout_of("nanoaod"))
-    plain = {kind.lower(): polar(*(tree[f"{kind}_{f}"].array() for f in ("pt", "eta", "phi", "mass"))) for kind in ("Electron", "Muon", "Jet")}
+    plain = {
+        kind.lower(): polar(*(tree[f"{kind}_{f}"].array() for f in ("pt", "eta", "phi", "mass")))
+        for kind in ("Electron", "Muon", "Jet")
+    }
     compare(found, plain | {"met": polar(tree["MET_pt"].array(), 0, tree["MET_phi"].array(), 0)})
     np.testing.assert_array_equal(weight, tree["genWeight"].array())
 
@@ -49,7 +54,9 @@ def test_physlite(shared):
     plain = {}
     for kind in ("Electron", "Muon", "Jet"):
         mass = 105.6583755 if kind == "Muon" else tree[f"Analysis{kind}sAuxDyn.m"].array()
-        plain[kind.lower()] = polar(*(tree[f"Analysis{kind}sAuxDyn.{f}"].array() for f in ("pt", "eta", "phi")), mass, unit=1000)
+        plain[kind.lower()] = polar(
+            *(tree[f"Analysis{kind}sAuxDyn.{f}"].array() for f in ("pt", "eta", "phi")), mass, unit=1000
+        )
     terms = (tree[f"MET_Core_AnalysisMETAuxDyn.{f}"].array()[:, 0] for f in ("mpx", "mpy"))
     compare(found, plain | {"met": cartesian(*terms, 0, 0, unit=1000)})
     np.testing.assert_array_equal(weight, tree["EventInfoAuxDyn.mcEventWeights"].array()[:, 0])
@@ -59,7 +66,10 @@ def test_delphes(shared):
     path = shared / "formats/delphes_ttbar.root"
     tree, (found, weight) = uproot.open(path)["Delphes"], read(path, layout_of("delphes"))
     plain = {
-        kind.lower(): polar(*(tree[f"{kind}.{f}"].array() for f in ("PT", "Eta", "Phi")), tree["Jet.Mass"].array() if kind == "Jet" else 0)
+        kind.lower(): polar(
+            *(tree[f"{kind}.{f}"].array() for f in ("PT", "Eta", "Phi")),
+            tree["Jet.Mass"].array() if kind == "Jet" else 0,
+        )
         for kind in ("Electron", "Muon", "Jet")
     }
     compare(found, plain | {"met": polar(tree["MissingET.MET"].array(), 0, tree["MissingET.Phi"].array(), 0)})
@@ -68,7 +78,9 @@ def test_delphes(shared):
 
 def test_cartesian(shared):
     path, kinds = shared / "formats/uproot-HZZ.root", ("Jet", "Muon", "Electron", "Photon")
-    layout = layout_of(None, {kind: {"prefix": kind} for kind in (*kinds, "MET")}).model_copy(update={"weight": "EventWeight"})
+    layout = layout_of(None, {kind: {"prefix": kind} for kind in (*kinds, "MET")}).model_copy(
+        update={"weight": "EventWeight"}
+    )
     tree, (found, weight) = uproot.open(path)["events"], read(path, layout)
     plain = {kind: cartesian(*(tree[f"{kind}_{f}"].array() for f in ("Px", "Py", "Pz", "E"))) for kind in kinds}
     compare(found, plain | {"MET": cartesian(tree["MET_px"].array(), tree["MET_py"].array(), 0, 0)})

@@ -35,13 +35,20 @@ def test_every_source_gives_the_same_histogram(events, tmp_path, monkeypatch):
         file.mkrntuple("Events", columns)
     with uproot.recreate(tmp_path / "cycles.root") as file:
         for part in (events[:10], events):
-            file.mktree("t", {"Jet_pt": "var * float32", "weight": "f8"}).extend({"Jet_pt": part.Jet_pt, "weight": part.weight})
+            file.mktree("t", {"Jet_pt": "var * float32", "weight": "f8"}).extend(
+                {"Jet_pt": part.Jet_pt, "weight": part.weight}
+            )
     ak.to_parquet(events, tmp_path / "groups.parquet", row_group_size=300)
     nested = ak.zip({"Jet": ak.zip({"pt": events.Jet_pt}), "weight": events.weight}, depth_limit=1)
     ak.to_parquet(nested, tmp_path / "nested.parquet")
 
-    plain = hist.Hist(AXIS, storage="weight").fill(ak.sum(ak.values_astype(events.Jet_pt, float), axis=1), weight=events.weight)
-    files = [folder / "part_*.root", *(tmp_path / name for name in ("rntuple.root", "cycles.root", "groups.parquet", "nested.parquet"))]
+    plain = hist.Hist(AXIS, storage="weight").fill(
+        ak.sum(ak.values_astype(events.Jet_pt, float), axis=1), weight=events.weight
+    )
+    files = [
+        folder / "part_*.root",
+        *(tmp_path / name for name in ("rntuple.root", "cycles.root", "groups.parquet", "nested.parquet")),
+    ]
     for source in (*files, events, columns, nested, ak.to_arrow_table(events)):
         np.testing.assert_array_equal(filled(Sample(source)).view(), plain.view())
 
@@ -64,7 +71,9 @@ def test_non_finite_values_are_located(tmp_path, branch, bad):
     columns[branch][6] = bad
     pq.write_table(pa.table(columns), tmp_path / "bad.parquet")
     with pytest.raises(UserError, match=f"bad.parquet: '{branch}'.*entry 6"):
-        histograms(Sample(tmp_path / "bad.parquet"), {"": Binning(hist.axis.Regular(1, 0, 2, name="x"), "selected > 0")})
+        histograms(
+            Sample(tmp_path / "bad.parquet"), {"": Binning(hist.axis.Regular(1, 0, 2, name="x"), "selected > 0")}
+        )
 
 
 @pytest.mark.parametrize("suffix", ["root", "parquet"])

@@ -26,18 +26,25 @@ def test_counting_experiment_in_closed_form():
     ends = [brentq(lambda mu: deviance(130, 100 + 10 * mu) - 1, 3, far) for far in (0, 9)]
     assert inference.scan().interval == pytest.approx(ends, rel=1e-4)
     significance = inference.significance()
-    assert (significance.observed, significance.expected) == pytest.approx(np.sqrt([deviance(130, 100), deviance(110, 100)]), rel=1e-4)
+    assert (significance.observed, significance.expected) == pytest.approx(
+        np.sqrt([deviance(130, 100), deviance(110, 100)]), rel=1e-4
+    )
     assert inference.yields().channels["SR"]["postfit"]["uncertainty"] == pytest.approx([np.sqrt(130)], rel=1e-4)
 
 
 def test_cls_and_limit_match_stock_pyhf():
     workspace = counting(95, signal=1.0, normsys={"b": {"rate": (0.9, 1.1)}})
     inference, model = pn.Inference(workspace), workspace.model()
-    bounds = [(0, 200) if name == "mu" else each for name, each in zip(model.config.par_names, model.config.suggested_bounds(), strict=True)]
+    bounds = [
+        (0, 200) if name == "mu" else each
+        for name, each in zip(model.config.par_names, model.config.suggested_bounds(), strict=True)
+    ]
     limit = inference.limit()
-    observed, band = pyhf.infer.hypotest(limit.observed, workspace.data(model), model, par_bounds=bounds, return_expected_set=True)
+    observed, band = pyhf.infer.hypotest(
+        limit.observed, workspace.data(model), model, par_bounds=bounds, return_expected_set=True
+    )
     assert observed == pytest.approx(0.05, abs=2e-4)
-    assert inference.cls(limit.observed).expected == pytest.approx(band, abs=2e-4)
+    assert inference.cls(limit.observed).expected == pytest.approx(np.array(band), abs=2e-4)
     assert inference.cls(limit.expected[2]).expected[2] == pytest.approx(0.05, abs=1e-4)
     assert inference.cls(12, toys=300).observed == pytest.approx(inference.cls(12).observed, abs=0.1)
     assert pyhf.optimizer.name == "scipy"
@@ -49,7 +56,9 @@ def test_ranking_and_groups_in_closed_form():
     assert (big["parameter"], small["parameter"]) == ("big", "small")
     assert big["prefit"] == pytest.approx([1, -1], abs=1e-3)
     impacts = inference.impacts({"mine": ["b*"]}).groups
-    assert impacts == pytest.approx({"mine": 1, "MC statistics": 0, "other systematics": 0.2, "data statistics and free factors": 1.14}, abs=0.01)
+    assert impacts == pytest.approx(
+        {"mine": 1, "MC statistics": 0, "other systematics": 0.2, "data statistics and free factors": 1.14}, abs=0.01
+    )
 
 
 def test_ending_on_a_bound_is_said(caplog):
@@ -63,7 +72,7 @@ def test_ending_on_a_bound_is_said(caplog):
 def test_flat_direction_is_named():
     spec = copy.deepcopy(dict(counting(130)))
     spec["channels"][0]["samples"][1]["modifiers"].append({"name": "norm", "type": "normfactor", "data": None})
-    with pytest.raises(pn.UserError, match="don't determine 'mu', 'norm'"):
+    with pytest.raises(pn.UserError, match="don't determine 'norm', 'mu'"):
         pn.fit(spec)
 
 
@@ -78,13 +87,17 @@ def test_toys_asimov_and_goodness_of_fit(rng):
     assert result.goodness_of_fit == pytest.approx({"chi2": 0, "ndf": 11, "p_value": 1}, abs=1e-6)
 
 
-@pytest.mark.parametrize("command", ["fit", "scan", "cls", "limit", "significance", "ranking", "impacts", "yields", "asimov", "toys"])
+@pytest.mark.parametrize(
+    "command", ["fit", "scan", "cls", "limit", "significance", "ranking", "impacts", "yields", "asimov", "toys"]
+)
 def test_blinded_data_reach_no_output(command, rng, tmp_path, cli):
     spec, outputs = toys.workspace(rng), []
     for index, secret in enumerate((123456.0, 7.0)):
         spec["observations"][0]["data"] = [secret] * 3
         (tmp_path / "w.json").write_text(json.dumps(spec))
-        options = ["--count", "5"] * (command == "toys") + ["--plots", tmp_path / f"plots{index}"] * (command != "asimov")
+        options = ["--count", "5"] * (command == "toys") + ["--plots", tmp_path / f"plots{index}"] * (
+            command != "asimov"
+        )
         printed = cli(command, tmp_path / "w.json", "--blind", "channel_2", "-o", tmp_path / "result.json", *options)
         plots = [path.read_bytes() for path in sorted(tmp_path.glob(f"plots{index}/*"))]
         assert plots or command == "asimov"

@@ -19,10 +19,19 @@ def random_model(seed, codes=("code4p", "code4"), awkward=False):
     rng = np.random.default_rng(seed)
     spec = toys.workspace(rng)
     if awkward:
+        # Zero and negative yields, an empty bin, a missing sample, and three per-bin factors on one sample.
         spec["channels"][0]["samples"][0]["data"][:2] = [0.0, -2.0]
-        spec["channels"][1]["samples"][1]["modifiers"].append({"name": "stat_0", "type": "staterror", "data": [1.0, 2, 3]})
+        spec["channels"][1]["samples"][1]["modifiers"].append(
+            {"name": "stat_0", "type": "staterror", "data": [1.0, 2, 3]}
+        )
         spec["channels"][0]["samples"] = spec["channels"][0]["samples"][:1] + spec["channels"][0]["samples"][2:]
         spec["channels"][1]["samples"][1]["modifiers"][-1]["name"] = "second"
+        for sample in spec["channels"][1]["samples"]:
+            sample["data"][0] *= 0.02
+            for modifier in sample["modifiers"]:
+                if modifier["type"] in {"histosys", "staterror", "shapesys"}:
+                    for values in modifier["data"].values() if modifier["type"] == "histosys" else [modifier["data"]]:
+                        values[0] *= 0.02
         spec["observations"][1]["data"][0] = 0.0
     workspace = pyhf.Workspace(spec, validate=False)
     settings = {"histosys": {"interpcode": codes[0]}, "normsys": {"interpcode": codes[1]}}
@@ -38,11 +47,17 @@ def test_likelihood_and_derivatives(seed, codes, awkward):
     if awkward:
         x[model.config.poi_index] = 0
     value = likelihood.at(x)
-    assert value.deviance + likelihood.saturated == pytest.approx(pyhf.infer.mle.twice_nll(x, data, model)[0], rel=1e-11)
+    assert value.deviance + likelihood.saturated == pytest.approx(
+        pyhf.infer.mle.twice_nll(x, data, model)[0], rel=1e-11
+    )
     gradient, hessian = likelihood.derivatives(value)
     up, down = ([likelihood.at(x + step) for step in side * np.eye(len(x))] for side in (1e-6, -1e-6))
-    np.testing.assert_allclose(gradient, [(a.deviance - b.deviance) / 2e-6 for a, b in zip(up, down, strict=True)], rtol=1e-6, atol=1e-5)
-    numerical = [(likelihood.derivatives(a)[0] - likelihood.derivatives(b)[0]) / 2e-6 for a, b in zip(up, down, strict=True)]
+    np.testing.assert_allclose(
+        gradient, [(a.deviance - b.deviance) / 2e-6 for a, b in zip(up, down, strict=True)], rtol=1e-6, atol=1e-5
+    )
+    numerical = [
+        (likelihood.derivatives(a)[0] - likelihood.derivatives(b)[0]) / 2e-6 for a, b in zip(up, down, strict=True)
+    ]
     np.testing.assert_allclose(hessian, numerical, rtol=1e-6, atol=1e-5)
 
 
@@ -62,8 +77,15 @@ def test_uncertainties_and_fixed_parameters_match_minuit():
     fixed, results = [name == "syst_1" for name in model.config.par_names], []
     for optimizer in (pn.NewtonOptimizer(), pyhf.optimize.minuit_optimizer(tolerance=1e-3)):
         pyhf.set_backend("numpy", optimizer)
-        bounds = [(-10, 10) if name == "mu" else each for name, each in zip(model.config.par_names, model.config.suggested_bounds(), strict=True)]
-        results.append(pyhf.infer.mle.fit(data, model, par_bounds=bounds, fixed_params=fixed, return_uncertainties=True, return_correlations=True))
+        bounds = [
+            (-10, 10) if name == "mu" else each
+            for name, each in zip(model.config.par_names, model.config.suggested_bounds(), strict=True)
+        ]
+        results.append(
+            pyhf.infer.mle.fit(
+                data, model, par_bounds=bounds, fixed_params=fixed, return_uncertainties=True, return_correlations=True
+            )
+        )
     np.testing.assert_allclose(results[0][0], results[1][0], rtol=0.01, atol=2e-3)
     np.testing.assert_allclose(results[0][1], results[1][1], atol=0.01)
 
@@ -72,7 +94,9 @@ def test_where_stock_pyhf_stops_at_the_wrong_minimum():
     background = [5e6, 1612950.8]
     model = pyhf.simplemodels.uncorrelated_background([4000, 9386.207], background, [1000000.1, 322590.16])
     pyhf.set_backend("numpy", pn.NewtonOptimizer())
-    best = pyhf.infer.mle.fit(background + model.config.auxdata, model, par_bounds=[(0, 100), *model.config.suggested_bounds()[1:]])
+    best = pyhf.infer.mle.fit(
+        background + model.config.auxdata, model, par_bounds=[(0, 100), *model.config.suggested_bounds()[1:]]
+    )
     assert best[model.config.poi_index] == pytest.approx(0, abs=1e-3)
 
 
@@ -82,7 +106,10 @@ def test_the_deeper_of_two_minima(tilt, far):
     # Both sides raise the yield: `tilt` decides where the descent goes first, and `far` where the minimum is.
     sides = {"lo_data": [130 - 100 * tilt, 100 - 8 * far], "hi_data": [130 + 100 * tilt, 100 + 8 * far]}
     modifiers = [{"name": "a", "type": "histosys", "data": sides}]
-    model = pyhf.Model({"channels": [{"name": "c", "samples": [{"name": "b", "data": [100, 100], "modifiers": modifiers}]}]}, poi_name=None)
+    model = pyhf.Model(
+        {"channels": [{"name": "c", "samples": [{"name": "b", "data": [100, 100], "modifiers": modifiers}]}]},
+        poi_name=None,
+    )
     data = [160, 103, 0]
     pyhf.set_backend("numpy", pn.NewtonOptimizer())
     lowest = min(pyhf.infer.mle.twice_nll([alpha], data, model)[0] for alpha in np.linspace(-3, 3, 301))

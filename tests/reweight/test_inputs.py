@@ -36,7 +36,10 @@ def test_tied_pt_in_either_order(reweighter, events):
 def test_whole_chunked_or_split(reweighter, events, tmp_path, monkeypatch):
     whole = reweighter(events)
     monkeypatch.setattr(sources, "CHUNK", 37)
-    same(reweighter([write_tree(tmp_path / f"{i}.root", part) for i, part in enumerate((events[:150], events[150:]))]), whole)
+    same(
+        reweighter([write_tree(tmp_path / f"{i}.root", part) for i, part in enumerate((events[:150], events[150:]))]),
+        whole,
+    )
     same(reweighter(events[::-1])[::-1], whole)
     assert len(reweighter(write_tree(tmp_path / "empty.root", events[:0]))) == 0
 
@@ -73,6 +76,8 @@ def test_refusals(reweighter, events):
 
 def test_seed_decides_the_result(events, rng):
     alternative = toys.events(2000, rng, alternative=True)
-    first, again, other = (pn.Reweighter(seed=seed, steps=30, preset="paper").fit(events, alternative)(events) for seed in (1, 1, 2))
+    first, again, other = (
+        pn.Reweighter(seed=seed, steps=30, preset="paper").fit(events, alternative)(events) for seed in (1, 1, 2)
+    )
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, other, rtol=1e-4)

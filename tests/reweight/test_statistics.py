@@ -45,7 +45,9 @@ def test_weight_two_is_a_repeated_row(samples, rng):
     weighted, repeated = ak.with_field(nominal, 1.0 + hard, "weight"), ak.concatenate([nominal, nominal[hard]])
     for alternative in (weighted, repeated):
         model = pn.Reweighter(steps=300).fit(nominal, alternative)
-        assert template_error(model, rng, lambda probe: (1.0 + (probe.lead > 100).to_numpy()) / (1 + ak.mean(hard))) < 0.05
+        assert (
+            template_error(model, rng, lambda probe: (1.0 + (probe.lead > 100).to_numpy()) / (1 + ak.mean(hard))) < 0.05
+        )
 
 
 def test_one_generator_twice(samples, rng):
@@ -73,7 +75,10 @@ def test_no_event_is_scored_by_a_network_that_saw_it(rng):
 
 @pytest.mark.parametrize(
     ("settings", "negative"),
-    [({"preset": "paper", "steps": 200}, 0), *(({"method": "bdt", "observables": ["HT", "nJet", "Jet_pt[2]"], "steps": 15}, n) for n in (0, 0.2))],
+    [
+        ({"preset": "paper", "steps": 200}, 0),
+        *(({"method": "bdt", "observables": ["HT", "nJet", "Jet_pt[2]"], "steps": 15}, n) for n in (0, 0.2)),
+    ],
 )
 def test_baselines(settings, negative, rng, tmp_path):
     samples = [toys.events(30_000, rng, side, negative) for side in (False, True)]
@@ -100,6 +105,8 @@ def test_variation(reweighter, samples):
     nominal, factor = samples[0], reweighter(samples[0])
     variation = reweighter.variation(nominal, AXIS, cut="nJet == 2", category="eta > 0", alternative=samples[1])
     weight = (nominal.nJet == 2).to_numpy() * np.where(nominal.eta > 0, factor, 1)
-    np.testing.assert_allclose(variation.varied.values(), np.histogram(nominal.HT.to_numpy(), AXIS.edges, weights=weight)[0], rtol=1e-6)
+    np.testing.assert_allclose(
+        variation.varied.values(), np.histogram(nominal.HT.to_numpy(), AXIS.edges, weights=weight)[0], rtol=1e-6
+    )
     assert variation.nonclosure is None
     assert not reweighter.variation(nominal, AXIS, cut="nJet > 9").varied.values().any()

@@ -13,13 +13,17 @@ AXIS = hist.axis.Variable(EDGES, name="pt")
 
 
 def pseudo_data(rng, size=4000, mu=1.0):
-    return toys.joined(toys.pairs(2 * rng.poisson(size / 2), rng), toys.pairs(2 * rng.poisson(mu * size / 40), rng, peak=150))
+    return toys.joined(
+        toys.pairs(2 * rng.poisson(size / 2), rng), toys.pairs(2 * rng.poisson(mu * size / 40), rng, peak=150)
+    )
 
 
 @pytest.fixture(scope="module")
 def predictions():
     rng = np.random.default_rng(1)
-    return pn.Sample(toys.jets(200_000, rng), scale=4000 / 200_000), pn.Sample(toys.jets(20_000, rng, peak=150), scale=200 / 20_000)
+    return pn.Sample(toys.jets(200_000, rng), scale=4000 / 200_000), pn.Sample(
+        toys.jets(20_000, rng, peak=150), scale=200 / 20_000
+    )
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +36,11 @@ def spectrum(unfolder, data):
     return unfolder.spectrum(data, AXIS)
 
 
-@pytest.mark.parametrize("optimizer", [pn.NewtonOptimizer(), pyhf.optimize.minuit_optimizer(tolerance=1e-2, strategy=2)], ids=["ours", "stock"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [pn.NewtonOptimizer(), pyhf.optimize.minuit_optimizer(tolerance=1e-2, strategy=2)],
+    ids=["ours", "stock"],
+)
 def test_channel_is_the_gaussian(spectrum, predictions, optimizer):
     mu, sigma, rise = spectra.direct(spectrum, *predictions)
     found = spectra.fitted(spectra.workspace_of(spectrum, *predictions), optimizer)
@@ -54,7 +62,10 @@ def test_pseudo_experiments(unfolder, rng):
 def test_covariance_matches_a_bootstrap_over_events(unfolder, data, spectrum, rng):
     found = unfolder.unfold(data, draws=16)
     event = np.unique(data["event"], return_inverse=True)[1][found["entry"]]
-    replicas = [np.histogram(found["pt"], EDGES, weights=found["weight"] * rng.poisson(1, event.max() + 1)[event])[0] for _ in range(1000)]
+    replicas = [
+        np.histogram(found["pt"], EDGES, weights=found["weight"] * rng.poisson(1, event.max() + 1)[event])[0]
+        for _ in range(1000)
+    ]
     counted = spectrum.sources["data"] + spectrum.sources["sampling"]
     scale = np.sqrt(np.outer(counted.diagonal(), counted.diagonal()))
     np.testing.assert_allclose(np.cov(np.array(replicas).T) / scale, counted / scale, atol=0.13)
@@ -73,7 +84,11 @@ def test_few_hundred_jets_get_honest_uncertainties(unfolder, rng):
 
 def test_matrix_is_not_square_nor_transposed(unfolder, rng):
     data = toys.pairs(30_000, rng, peak=150)
-    spectrum = unfolder.spectrum(data, hist.axis.Variable([120, 140, 150, 175], name="pt"), conditioning=unfolder.condition(toys.pairs(30_000, rng, slope=60)))
+    spectrum = unfolder.spectrum(
+        data,
+        hist.axis.Variable([120, 140, 150, 175], name="pt"),
+        conditioning=unfolder.condition(toys.pairs(30_000, rng, slope=60)),
+    )
     folded = spectrum.fold(data)
     assert spectrum.responses["spectrum"].marginal.shape[1] > 3
     assert abs(folded.truth / spectrum.values - 1).max() > 0.15
@@ -141,13 +156,20 @@ def test_sparse_bins_are_merged_or_refused(unfolder, data, predictions):
 def test_predictions_keep_modifiers_and_channels_combine(spectrum, predictions, rng):
     background, signal = predictions
     harder = pn.Sample(toys.jets(100_000, rng, slope=31), scale=0.042)
-    listed = {"b": pn.Prediction(background, normsys={"rate": (0.9, 1.1)}, variations={"slope": harder}), "s": pn.Prediction(signal, "mu")}
+    listed = {
+        "b": pn.Prediction(background, normsys={"rate": (0.9, 1.1)}, variations={"slope": harder}),
+        "s": pn.Prediction(signal, "mu"),
+    }
     workspace = pn.spectrum_workspace(spectrum, listed)
     scale = spectrum.encoding.scale
     np.testing.assert_allclose(expected(workspace, slope=1, mu=0), scale * spectrum.fold(harder).values, rtol=1e-6)
-    other = pn.build_workspace({"SR": {"s": histogram([40.0, 10]), "b": histogram([50.0, 90])}}, normfactors={"s": "mu"})
+    other = pn.build_workspace(
+        {"SR": {"s": histogram([40.0, 10]), "b": histogram([50.0, 90])}}, normfactors={"s": "mu"}
+    )
     errors = np.array([pn.fit(each)["mu"].uncertainty for each in (workspace, other)])
-    assert pn.fit(pyhf.Workspace.combine(workspace, other))["mu"].uncertainty == pytest.approx((errors**-2).sum() ** -0.5, rel=0.1)
+    assert pn.fit(pyhf.Workspace.combine(workspace, other))["mu"].uncertainty == pytest.approx(
+        (errors**-2).sum() ** -0.5, rel=0.1
+    )
 
 
 def test_spectrum_as_modifiers(spectrum):

@@ -33,9 +33,13 @@ def test_closed_form_posterior_under_the_training_prior_and_another(rng):
 
 
 def test_signed_training_weights(rng):
-    ghosts = [toys.gaussian(15_000, rng, mean=1.0, width=0.5) | {"weight": np.full(15_000, sign)} for sign in (1.0, -1.0)]
+    ghosts = [
+        toys.gaussian(15_000, rng, mean=1.0, width=0.5) | {"weight": np.full(15_000, sign)} for sign in (1.0, -1.0)
+    ]
     parts = [toys.gaussian(90_000, rng) | {"weight": np.ones(90_000)}, *ghosts]
-    model = pn.Unfolder(features=toys.GAUSSIAN, steps=500).fit({key: np.concatenate([p[key] for p in parts]) for key in parts[0]})
+    model = pn.Unfolder(features=toys.GAUSSIAN, steps=500).fit(
+        {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
+    )
     check_posterior(model, 10_000, 0.07)
 
 
@@ -50,7 +54,14 @@ def test_unseen_peak(unfolder, rng):
 
 def test_valid_four_vectors_from_awkward_jets(unfolder, rng):
     data = reco_only(toys.pairs(2000, rng))
-    for row, name, value in ((0, "mass", 0), (1, "mass", -1e-5), (2, "pt", 1e5), (3, "eta", 9), (4, "phi", np.pi), (5, "pt", 0.01)):
+    for row, name, value in (
+        (0, "mass", 0),
+        (1, "mass", -1e-5),
+        (2, "pt", 1e5),
+        (3, "eta", 9),
+        (4, "phi", np.pi),
+        (5, "pt", 0.01),
+    ):
         data[f"reco_{name}"][row] = value
     found = unfolder.unfold(data)
     assert set(found["entry"]) == set(np.flatnonzero(np.isfinite(data["reco_pt"])))
@@ -124,10 +135,20 @@ def test_fakes_and_misses_of_an_unseen_mixture(rng):
 
 
 def test_smearing_follows_its_formulas():
-    truth = {"pt": np.full(200_000, 120.0), "eta": np.zeros(200_000), "phi": np.zeros(200_000), "mass": np.full(200_000, 10.0)}
+    truth = {
+        "pt": np.full(200_000, 120.0),
+        "eta": np.zeros(200_000),
+        "phi": np.zeros(200_000),
+        "mass": np.full(200_000, 10.0),
+    }
     reco = pn.smear(truth, mass_width=0.1)
     assert reco["reco_pt"].mean() == pytest.approx(120 * 0.6639, rel=1e-3)
-    widths = [reco["reco_pt"].std(), reco["reco_eta"].std(), reco["reco_phi"].std(), np.log(reco["reco_mass"] / reco["reco_pt"]).std()]
+    widths = [
+        reco["reco_pt"].std(),
+        reco["reco_eta"].std(),
+        reco["reco_phi"].std(),
+        np.log(reco["reco_mass"] / reco["reco_pt"]).std(),
+    ]
     np.testing.assert_allclose(widths, [np.sqrt(11.09 + 60.48 + 12.96), 0.047366, 0.07105, 0.1], rtol=0.01)
 
 
@@ -153,10 +174,21 @@ def test_matching(match):
         settings = Side(settings, side).resolved(sample).settings
     pairs = read_pairs([sample], settings, 0)
     found = zip(pairs.event, np.nan_to_num(pairs.truth[:, 0]), np.nan_to_num(pairs.reco[:, 0]), strict=True)
-    assert set(found) == {(0, 30, 33), (0, 50, 55), (0, 0, 22), (0, 0, 21), (0, 25, 0), (1, 0, 27), (2, 0, 44), (2, 40, 0)}
+    assert set(found) == {
+        (0, 30, 33),
+        (0, 50, 55),
+        (0, 0, 22),
+        (0, 0, 21),
+        (0, 25, 0),
+        (1, 0, 27),
+        (2, 0, 44),
+        (2, 40, 0),
+    }
 
 
-@pytest.mark.parametrize(("layout", "name"), [("delphes", "delphes_ttbar"), ("nanoaod", "nano_tt_v12"), ("physlite", "PHYSLITE_example")])
+@pytest.mark.parametrize(
+    ("layout", "name"), [("delphes", "delphes_ttbar"), ("nanoaod", "nano_tt_v12"), ("physlite", "PHYSLITE_example")]
+)
 def test_real_layouts_pair_up(shared, layout, name):
     model = pn.Unfolder(layout=layout)
     sample, settings = model.sample(shared / f"formats/{name}.root"), model.settings

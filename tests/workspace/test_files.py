@@ -19,7 +19,7 @@ def spec(rng):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_as_windows_saves_it(spec, tmp_path, encoding):
     (tmp_path / "é w.json").write_bytes(json.dumps(spec, indent=1).replace("\n", "\r\n").encode(encoding))
-    assert pn.load_workspace(tmp_path / "é w.json") == spec
+    assert dict(pn.load_workspace(tmp_path / "é w.json")) == spec
 
 
 @pytest.mark.parametrize(
@@ -63,10 +63,18 @@ def test_repeated_json_key(tmp_path):
 
 def test_patchsets(spec):
     patches = [
-        {"metadata": {"name": f"m{i}", "values": [i]}, "patch": [{"op": "replace", "path": "/channels/0/samples/0/data/0", "value": i}]}
+        {
+            "metadata": {"name": f"m{i}", "values": [i]},
+            "patch": [{"op": "replace", "path": "/channels/0/samples/0/data/0", "value": i}],
+        }
         for i in (1, 2)
     ]
-    metadata = {"references": {"hepdata": "ins1234567"}, "description": "", "digests": {"sha256": pyhf.utils.digest(spec)}, "labels": ["m"]}
+    metadata = {
+        "references": {"hepdata": "ins1234567"},
+        "description": "",
+        "digests": {"sha256": pyhf.utils.digest(spec)},
+        "labels": ["m"],
+    }
     patchset = {"metadata": metadata, "patches": patches, "version": "1.0.0"}
     assert pn.load_workspace(spec, [patchset], patch_name="m2")["channels"][0]["samples"][0]["data"][0] == 2
     with pytest.raises(pn.UserError, match="2 patches"):

@@ -56,7 +56,9 @@ def test_effects_two_sides_and_pruning():
     nominal, up, down = np.array([[10.0, 30], [30, 50], [9, 20]])
     variation, base = pn.Variation(histogram(nominal), histogram(up), yield_ratio=1.6), workspace_of(nominal)
     for effect, divisor in (("full", 1), ("acceptance", 1.6), ("shape", 2)):
-        np.testing.assert_allclose(expected(pn.add_variation(base, variation, effect=effect, **WHERE), gen=1, mu=0), up / divisor)
+        np.testing.assert_allclose(
+            expected(pn.add_variation(base, variation, effect=effect, **WHERE), gen=1, mu=0), up / divisor
+        )
     both = pn.add_variation(base, variation, down=pn.Variation(histogram(nominal), histogram(down)), **WHERE)
     np.testing.assert_allclose(expected(both, gen=-1, mu=0), down)
     assert ("gen", "histosys") not in varied(nominal, nominal * [1.101, 1.1], prune=0.005).modifiers
@@ -75,7 +77,10 @@ def test_nonclosure_and_band_become_parameters(caplog):
     assert "gen_nonclosure_SR" not in dict(pn.add_variation(workspace_of(nominal), closing, **WHERE).modifiers)
 
 
-@pytest.mark.parametrize(("nominal", "up"), [([0.0, 10, 20], [0.0, 12, 20]), ([-0.5, 10, 20], [0.3, 12, 20]), ([0.5, 10, 20], [-0.3, 12, 20])])
+@pytest.mark.parametrize(
+    ("nominal", "up"),
+    [([0.0, 10, 20], [0.0, 12, 20]), ([-0.5, 10, 20], [0.3, 12, 20]), ([0.5, 10, 20], [-0.3, 12, 20])],
+)
 def test_empty_and_negative_bins(nominal, up):
     workspace = varied(nominal, up)
     np.testing.assert_allclose(expected(workspace, gen=1, mu=0)[1:], up[1:])
@@ -83,7 +88,9 @@ def test_empty_and_negative_bins(nominal, up):
 
 
 def test_other_yields_get_the_ratio(caplog):
-    workspace = pn.add_variation(workspace_of([20.0, 50]), pn.Variation(histogram([10.0, 20]), histogram([11.0, 18])), **WHERE)
+    workspace = pn.add_variation(
+        workspace_of([20.0, 50]), pn.Variation(histogram([10.0, 20]), histogram([11.0, 18])), **WHERE
+    )
     np.testing.assert_allclose(expected(workspace, gen=1, mu=0), [22, 45])
     assert "yields differ" in caplog.text
 
@@ -115,17 +122,25 @@ def test_injecting_twice():
 
 
 def test_channel_order_staterror_names_and_patches():
-    regions = {name: {"s": histogram([5.0, 1]), "b": histogram(values)} for name, values in (("z", [10.0, 20]), ("a", [70.0, 30]))}
-    variations = {"z": pn.Variation(regions["z"]["b"], histogram([4.0, 27])), "a": pn.Variation(regions["a"]["b"], histogram([75.0, 30]))}
+    regions = {
+        name: {"s": histogram([5.0, 1]), "b": histogram(values)}
+        for name, values in (("z", [10.0, 20]), ("a", [70.0, 30]))
+    }
+    variations = {
+        "z": pn.Variation(regions["z"]["b"], histogram([4.0, 27])),
+        "a": pn.Variation(regions["a"]["b"], histogram([75.0, 30])),
+    }
     fits = []
     for order in (regions, dict(sorted(regions.items()))):
-        base = pn.build_workspace(order, normfactors={"s": "mu"}, data={"z": [12, 25], "a": [80, 28]}, luminosity_uncertainty=0.02)
+        base = pn.build_workspace(
+            order, normfactors={"s": "mu"}, data={"z": [12, 25], "a": [80, 28]}, luminosity_uncertainty=0.02
+        )
         untouched = copy.deepcopy(dict(base))
         workspace = pn.add_variation(base, variations, name="gen", sample="b")
-        assert base == untouched
+        assert dict(base) == untouched
         np.testing.assert_allclose(expected(workspace, "z", gen=1, mu=0), [4, 27])
         patch = make_patch(base, workspace)
-        assert jsonpatch.apply_patch(untouched, patch) == workspace
+        assert jsonpatch.apply_patch(untouched, patch) == dict(workspace)
         assert base.model(patches=[model_patch(patch)]).spec == workspace.model().spec
         assert pn.load_workspace(base, [model_patch(patch)]) == workspace
         fits.append(pn.fit(workspace))
@@ -138,7 +153,9 @@ def test_our_bounds_do_not_bind():
         data = (np.array([100.0, 100]) + mu * np.array([1, 5])).tolist()
         workspace = workspace_of([100.0, 100], data)
         assert pn.fit(workspace)["mu"].value == pytest.approx(mu, abs=1e-3)
-        assert pyhf.infer.mle.fit(workspace.data(workspace.model()), workspace.model())[0] == pytest.approx(mu, abs=0.05)
+        assert pyhf.infer.mle.fit(workspace.data(workspace.model()), workspace.model())[0] == pytest.approx(
+            mu, abs=0.05
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Newton's method within bounds, for a Likelihood."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ MAX_STEPS = 500
 FLAT = 1e-10
 # Below this distance from the minimum, the exact Hessian beats its expectation.
 NEAR = 3.0
+STRAINED = 2.5
 
 
 class Minimum(NamedTuple):
@@ -128,7 +130,34 @@ def _across_breaks(likelihood: Likelihood, value: Value, low: Array, high: Array
     return best
 
 
+def _other_valleys(likelihood: Likelihood, value: Value, low: Array, high: Array) -> Iterator[Value]:
+    """Starts with one systematic's sign flipped, where that may lead to another minimum."""
+
+    def moved(index: int, factor: float) -> Value:
+        x = value.x.copy()
+        x[index] = np.clip(factor * x[index], low[index], high[index])
+        return likelihood.at(x)
+
+    rates, size = likelihood.rates, abs(value.x) * (low < high)
+    for index in rates.two_faced[size[rates.two_faced] > 0.1]:
+        flipped = moved(index, -1)
+        if flipped.deviance < moved(index, 0).deviance:
+            yield flipped
+    # Large pulls mean that the model is strained, and may be less so another way.
+    strained = rates.curved[size[rates.curved] > STRAINED]
+    for index in strained[np.argsort(-size[strained])[:4]]:
+        if np.isfinite((flipped := moved(index, -1)).deviance):
+            yield flipped
+
+
 def minimise(likelihood: Likelihood, start: Value, low: Array, high: Array, tolerance: float) -> Minimum:
     """A parameter whose bounds are equal is fixed. The result has converged if its `edm` is below `tolerance`."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return _across_breaks(likelihood, start, low, high, tolerance)
+        best = _across_breaks(likelihood, start, low, high, tolerance)
+        for _ in range(len(low)):
+            others = (_across_breaks(likelihood, each, low, high, tolerance) for each in _other_valleys(likelihood, best.value, low, high))
+            deeper = next((each for each in others if each.edm < tolerance and each.value.deviance < best.value.deviance - 1e-5), None)
+            if deeper is None:
+                break
+            best = deeper
+        return best

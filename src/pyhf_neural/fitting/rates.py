@@ -112,6 +112,7 @@ class Rates:
         # A variation that moves yields the same way on both sides can have a minimum on each.
         same_way = [self.shift_parameter[abs(self.even) > abs(self.odd)], self.norm_parameter[(lo - 1) * (hi - 1) > 0]]
         self.two_faced = np.unique(np.concatenate(same_way))
+        self.curved = np.union1d(self.norm_parameter, self.shift_parameter[abs(self.even) > 1e-6 * abs(self.odd)])
         self._index()
 
     def _index(self) -> None:

@@ -1,5 +1,6 @@
 """Plots of fit results. Each takes the result's JSON."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import mplhep
@@ -26,7 +27,10 @@ MOST_PULLS, MOST_RANKED = 30, 15
 
 @styled
 def yields(result: Json, axes: Mapping[str, tuple[str, Sequence[float]]] | None = None) -> Figures:
-    figures = {}
+    figures, sizes = {}, Counter[str]()
+    for channel in result["channels"].values():
+        sizes.update({sample: sum(values) for sample, values in channel["prefit"]["samples"].items()})
+    colours = {sample: f"C{index}" for index, (sample, _) in enumerate(sizes.most_common())}
     for name, channel in result["channels"].items():
         for stage, title in (("prefit", "before the fit"), ("postfit", "after the fit")):
             total, errors = (np.array(channel[stage][key]) for key in ("total", "uncertainty"))
@@ -36,7 +40,7 @@ def yields(result: Json, axes: Mapping[str, tuple[str, Sequence[float]]] | None 
             carried = np.array(samples.pop("unfolding", 0 * total))
             unit = "Scaled yield" if "unfolding" in channel[stage]["samples"] else "Events"
             figures[f"{name} {stage}"], top, bottom = with_ratio(xlabel, unit, "Data / model", f"{name}, {title}")
-            order = sorted(samples, key=lambda key: -sum(channel["prefit"]["samples"][key]))
+            order = [sample for sample in colours if sample in samples]
             if unit != "Events":
                 total, errors = total - carried, np.array(channel["prefit"]["uncertainty"])
                 carried = np.array(channel["prefit"]["samples"]["unfolding"])
@@ -45,6 +49,7 @@ def yields(result: Json, axes: Mapping[str, tuple[str, Sequence[float]]] | None 
                 np.array(edges),
                 stack=True,
                 histtype="fill",
+                color=[colours[key] for key in order],
                 label=[text(key, 25) for key in order],
                 ax=top,
             )

@@ -55,7 +55,7 @@ def _panel(values: Array, label: Array, weights: Mapping[str, Array]) -> Json | 
     if len(levels) <= BINS:
         edges = np.concatenate([[levels[0] - 0.5], (levels[1:] + levels[:-1]) / 2, [levels[-1] + 0.5]])
     else:
-        edges = np.unique(np.quantile(values[label], np.linspace(0.002, 0.998, bins + 1)))
+        edges = np.unique(np.quantile(values[label], np.linspace(0.005, 0.98, bins + 1)))
     if len(edges) < 3:
         return None
     index = np.searchsorted(edges[1:-1], values, side="right")

@@ -30,7 +30,7 @@ class Network(nn.Module):
 
     def __init__(self, per_object: int, per_event: int) -> None:
         super().__init__()
-        self.phi, self.f = mlp(per_object, 16, 16), mlp(16 + per_event, 96, 64, 1)
+        self.phi, self.f = mlp(per_object, 12, 12), mlp(12 + per_event, 96, 64, 1, activation=nn.GELU)
 
     def forward(self, objects: Tensor, present: Tensor, event: Tensor) -> Tensor:
         pooled = (self.phi(objects) * present[..., None]).sum(1) / 2
@@ -225,7 +225,9 @@ class DeepSets(Learner):
         if self.paper:
             recipe = Recipe(steps or max(100, PAPER_EPOCHS * len(objects) // (4 * HALF_BATCH)), 1e-3, 0, 0, paper=True)
         else:
-            recipe = Recipe(steps or round(7 * size**0.5), 1.5e-2, min(1e4 / size, 5), 0.06 / size**0.5, paper=False)
+            recipe = Recipe(
+                steps or round(7 * size**0.5), 1.5e-2, min((1e4 / size) ** 1.5, 5), 0.06 / size**0.5, paper=False
+            )
         self._build(2 if 3000 < size < 30_000 and not self.paper and not steps else 1, seed)
         jobs = [(copy.deepcopy(member), i % self.folds, 1000 * seed + i) for i, member in enumerate(self.members)]
         trained = across_cores(

@@ -36,11 +36,13 @@ def _own(bodies: Bodies) -> list[Tensor]:
 
 def _between(a: Bodies, b: Bodies) -> list[Tensor]:
     """Delta phi, delta eta, and the logs of delta R and of the pair's mass and pT. Without eta, they are transverse."""
-    dphi = torch.atan2((a.x * b.y - a.y * b.x).abs().float(), (a.x * b.x + a.y * b.y).float()).double()
+    chord2 = (a.x - b.x) ** 2 + (a.y - b.y) ** 2
+    # ONNX has no atan2, and its stand-in turns NaN into 0.
+    dphi = 2 * (chord2 / ((a.x + b.x) ** 2 + (a.y + b.y) ** 2)).sqrt().float().atan().double()
     deta = (a.eta - b.eta).abs()
     gap = torch.where(deta.isnan(), 0.0, deta)
     growth = gap.exp()
-    opening = growth + 1 / growth - 2 + (a.x - b.x) ** 2 + (a.y - b.y) ** 2
+    opening = growth + 1 / growth - 2 + chord2
     mass2 = a.pt * b.pt * opening + (a.pt + b.pt) * (a.mass**2 / a.pt + b.mass**2 / b.pt)
     pt2 = (a.pt * a.x + b.pt * b.x) ** 2 + (a.pt * a.y + b.pt * b.y) ** 2
     return [dphi, deta, (gap * gap + dphi * dphi + 0.01).log(), (mass2 + 25).log(), (pt2 + 25).log()]

@@ -82,7 +82,7 @@ class Counter:
             counts(
                 self.observables,
                 names,
-                Draws(drawn.values[:, half::2], drawn.purity, drawn.efficiency[:, half::2]),
+                Draws(drawn.values[:, half::2], drawn.purity, drawn.gain[:, half::2]),
                 jets,
                 event_weight,
                 seed + half,

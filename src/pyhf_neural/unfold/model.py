@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.learning.training import across_cores, mlp
+from pyhf_neural.learning.training import across_cores
+from pyhf_neural.unfold.corrections import Odds, gain, purity
 from pyhf_neural.unfold.moments import Grid, Moments
 from pyhf_neural.unfold.networks import FramedPosterior, PaperPosterior
 from pyhf_neural.unfold.prior import Prior, PriorFitter
 from pyhf_neural.unfold.space import Space
 
 FEWEST_FOR_SIX = 1000
-LEAST_EFFICIENCY = 0.05
 BLOCK_DRAWS, BLOCK_OBJECTS = 32_768, 4096
 
 
@@ -33,15 +33,15 @@ class Conditioning:
 
 class Draws(NamedTuple):
     """`values` is (objects, draws, features). An object is real with probability `purity`, and each of its
-    draws would have been seen with probability `efficiency`."""
+    draws stands for `gain` true objects."""
 
     values: Array
     purity: Array
-    efficiency: Array
+    gain: Array
 
     @property
     def weights(self) -> Array:
-        return self.purity[:, None] / (self.efficiency * self.values.shape[1])
+        return self.purity[:, None] * self.gain / self.values.shape[1]
 
 
 def uniforms(keys: Array, count: int, seed: int) -> Array:
@@ -71,8 +71,8 @@ class Model(nn.Module):
             if settings.preset == "paper"
             else FramedPosterior(self.truth, self.reco, moments, width)
         )
-        self.purity = mlp(self.reco.size + moments, 48, 48, 1) if fakes else None
-        self.efficiency = mlp(self.truth.size + moments, 48, 48, 1) if misses else None
+        self.fakes = Odds(self.reco, moments) if fakes else None
+        self.misses = Odds(self.truth, moments) if misses else None
         self.six_centre, self.six_width = nn.Buffer(torch.zeros(6)), nn.Buffer(torch.ones(6))
         self.grid: Grid
         self.fitter: PriorFitter
@@ -119,21 +119,21 @@ class Model(nn.Module):
         )
 
     def draw(self, values: Array, keys: Array, conditioning: Conditioning, draws: int, seed: int) -> Draws:
-        size = self.posterior.noise_size
+        size, vectors = (
+            self.posterior.noise_size,
+            np.broadcast_to(conditioning.vector, (len(values), conditioning.vector.shape[-1])),
+        )
         log_weight = conditioning.prior.log_weight if conditioning.prior else None
 
         def block(rows: slice) -> Draws:
-            reco = self.tensor(values[rows])
+            reco, vector = self.tensor(values[rows]), self.tensor(vectors[rows].copy())
             noise = torch.erfinv(2 * self.tensor(uniforms(keys[rows], draws * size, seed)) - 1) * 2**0.5
             rng = torch.Generator(reco.device).manual_seed(hash((seed, *keys[rows][:1].tolist())))
-            vector = self.tensor(conditioning.vector)
-            moments = vector.expand(len(reco), -1)
             truth = self.truth.values(
-                self.posterior.draw(reco, moments, noise.view(len(reco), draws, size), log_weight, rng)
+                self.posterior.draw(reco, vector, noise.view(len(reco), draws, size), log_weight, rng)
             )
-            purity = _probability(self.purity, self.reco, reco, vector)
-            efficiency = _probability(self.efficiency, self.truth, truth, vector).clamp(min=LEAST_EFFICIENCY)
-            return Draws(*(part.cpu().numpy() for part in (truth, purity, efficiency)))
+            parts = truth, purity(self.fakes, reco, vector), gain(self.misses, truth, vector[:, None])
+            return Draws(*(part.cpu().numpy() for part in parts))
 
         # Blocks of about equal size, and at least two, so that no core idles.
         count = max(2, -(-len(values) // min(BLOCK_OBJECTS, max(1, BLOCK_DRAWS // draws))))
@@ -146,10 +146,3 @@ class Model(nn.Module):
 
     def restore_arrays(self, parts: dict[str, dict[str, Array]]) -> None:
         self.grid, self.fitter = Grid(**parts["grid"]), PriorFitter.from_arrays(parts["prior"], self.truth.open)
-
-
-def _probability(network: nn.Module | None, space: Space, values: Tensor, vector: Tensor) -> Tensor:
-    if network is None:
-        return torch.ones_like(values[..., 0])
-    inputs = space.inputs(space.coordinates(values))
-    return network(torch.cat([inputs, vector.expand(*inputs.shape[:-1], -1)], dim=-1))[..., 0].sigmoid()

@@ -95,7 +95,8 @@ class FramedPosterior(Posterior):
         self.residual[:] = torch.stack([gap.mean(0), gap.std(0).clamp(min=1e-6), gap.amin(0), gap.amax(0)])
         target, inputs = (points + gap)[:, None], torch.cat([self.reco.inputs(points), moments], dim=1)
         batch = min(4096, max(512, len(truth) // 50))
-        steps = steps or min(8000, max(600, 40 * len(truth) // batch))
+        epochs = 90 if moments.shape[1] else 40
+        steps = steps or min(8000, max(600, epochs * len(truth) // batch))
 
         draw = batches(rng, batch, inputs, points, target, weight)
 

@@ -25,8 +25,10 @@ ROWS = 192
 KNOTS, CROSSED_KNOTS = 64, (14, 14)
 TABLE, CROSSED_TABLE = 1024, 96
 LIMIT = 25.0
-LOCALITY, POOLING = 0.5, 0.002
+LOCALITY, POOLING = 1.0, 0.002
 WEAKEST, STRONGEST = 0.3, 1e5
+# A prior on each strength: a feature must stand out from the noise before its penalty relaxes.
+RELUCTANCE = 0.15
 
 _SPARSE = ("data", "indices", "indptr")
 
@@ -107,7 +109,7 @@ def _match(response: sparse.csr_array, simulated: Array, offset: Array, counts: 
         # Fellner and Schall's update: each strength is its share of the degrees of freedom over its square.
         freedom = strength * ((differences @ (np.linalg.inv(penalty) - covariance)) * differences).sum(1)
         strength = np.clip(
-            (sharing @ freedom + 1e-3) / (sharing @ (differences @ theta) ** 2 + 1e-6), WEAKEST, STRONGEST
+            (sharing @ freedom + RELUCTANCE) / (sharing @ (differences @ theta) ** 2 + 1e-6), WEAKEST, STRONGEST
         )
     filled = expected > 5
     chi2 = (trust * (counts - expected) ** 2 / expected)[filled].sum()
@@ -147,15 +149,20 @@ class PriorFitter:
     """For each of a Moments' histograms, the training pairs' weights by (group, reco cell) and truth cell.
 
     There is one group per process where their responses differ, and else one for all. `shares` are their sizes.
+    `shapes` has, for each training process, the spline coefficients that turn the pooled spectrum into its own.
     """
 
     grid: Grid
     axes: list[int]
     shares: Array
+    shapes: Array
     responses: list[sparse.csr_array]
 
     @classmethod
-    def learn(cls, truth: Array, reco: Array, weight: Array, group: Array, reco_grid: Grid, axes: list[int]) -> Self:
+    def learn(
+        cls, truth: Array, reco: Array, weight: Array, process: Array, mixed: bool, reco_grid: Grid, axes: list[int]
+    ) -> Self:
+        group = process * mixed
         grid, sizes = Grid.learn(truth), np.bincount(group, weight)
         columns = [grid.bins(truth, 0, ROWS), *(grid.cells(truth, axis, ROWS) for axis in axes[1:])]
         responses = []
@@ -165,10 +172,19 @@ class PriorFitter:
                 (weight.astype(float), (group.astype(int) * rows + row, column)), (len(sizes) * rows, cells)
             )
             responses.append(table)
-        return cls(grid, axes, sizes / sizes.sum(), responses)
+        spectra = np.bincount(process.astype(int) * ROWS + columns[0], weight, (process.max() + 1) * ROWS).reshape(
+            -1, ROWS
+        )
+        pooled = np.maximum(spectra.sum(axis=0), 0)
+        with one_blas_thread():
+            fits = [
+                _match(sparse.diags_array(pooled).tocsr(), pooled, np.zeros(ROWS), each, _along_first())
+                for each in spectra
+            ]
+        return cls(grid, axes, sizes / sizes.sum(), np.array([fit.coefficients for fit in fits]).T, responses)
 
     def arrays(self) -> dict[str, Array]:
-        stored = {"low": self.grid.low, "high": self.grid.high, "shares": self.shares}
+        stored = {"low": self.grid.low, "high": self.grid.high, "shares": self.shares, "shapes": self.shapes}
         for index, response in enumerate(self.responses):
             stored |= {f"{index}.{name}": np.asarray(getattr(response, name)) for name in (*_SPARSE, "shape")}
         return stored
@@ -179,7 +195,11 @@ class PriorFitter:
             (tuple(stored[f"{i}.{name}"] for name in _SPARSE), tuple(stored[f"{i}.shape"])) for i in range(len(axes))
         ]
         return cls(
-            Grid(stored["low"], stored["high"]), axes, stored["shares"], [sparse.csr_array(*part) for part in parts]
+            Grid(stored["low"], stored["high"]),
+            axes,
+            stored["shares"],
+            stored["shapes"],
+            [sparse.csr_array(*part) for part in parts],
         )
 
     def fit(self, moments: Moments) -> Prior:
@@ -192,13 +212,23 @@ class PriorFitter:
         mixed = sparse.kron(factors[None], sparse.eye_array(sums.shape[1]), format="csr") @ response
         return mixed, np.maximum(factors @ sums, 0) ** 2 / np.maximum(factors**2 @ abs(sums), 1e-9)
 
+    def _first(self, response: sparse.csr_array, simulated: Array, counts: Array) -> Match:
+        """Data often resemble some training processes, whose shapes then save the spline from following noise."""
+        smooth, own = _along_first(), np.eye(self.shapes.shape[1])
+        mixing = np.hstack([np.eye(KNOTS), self.shapes])
+        parts = linalg.block_diag(smooth.differences, own), linalg.block_diag(smooth.sharing, own + 0.02)
+        match = _match(
+            response, simulated, np.zeros(ROWS), counts, Smoothness(smooth.basis @ mixing, *parts, smooth.tolerance)
+        )
+        return match._replace(coefficients=mixing @ match.coefficients, covariance=mixing @ match.covariance @ mixing.T)
+
     def _fit(self, moments: Moments) -> Prior:
         per_weight, shares = moments.powers[0] / moments.sizes[1], self.shares
         if len(shares) > 1:
             templates = np.hstack([response.sum(axis=1).reshape(len(shares), -1) for response in self.responses[1:]])
             shares = fit_shares(np.maximum(templates, 0), moments.crossed.ravel() * per_weight, shares)
         responses = [self._mixed(response, shares) for response in self.responses]
-        first = _match(*responses[0], np.zeros(ROWS), moments.spectrum * per_weight, _along_first())
+        first = self._first(*responses[0], moments.spectrum * per_weight)
         tables, matches = [(_splines(KNOTS, TABLE) @ first.coefficients)[None]], [first]
         offset = np.repeat(_along_first().basis @ first.coefficients, ACROSS)
         for (response, simulated), counts in zip(responses[1:], moments.crossed, strict=True):

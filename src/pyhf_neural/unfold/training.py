@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.learning.training import batches, device, seeded, train
+from pyhf_neural.learning.training import device, seeded
 from pyhf_neural.unfold.mixture import responses_differ, training_shares
 from pyhf_neural.unfold.model import Conditioning, Model
 from pyhf_neural.unfold.moments import Grid
@@ -38,34 +36,43 @@ def _needs_mixture(pairs: Pairs, settings: UnfolderSettings) -> bool:
     return responses_differ(quantities)
 
 
-def _learn_probability(network: nn.Module, inputs: Tensor, label: Tensor, weight: Tensor, rng: torch.Generator) -> None:
-    draw = batches(rng, 2048, inputs, label, weight)
+def _learn_corrections(
+    model: Model, pairs: Pairs, conditioning: Conditioning, seed: int, rng: torch.Generator
+) -> Array:
+    """Train for fakes and misses. Returns the pairs' truth, with a stand-in for each fake."""
+    seen, real, tensor = ~pairs.miss, ~pairs.fake, model.tensor
+    if seen.all() and real.all():
+        return pairs.truth
+    vectors, weight = conditioning.vector, pairs.weight[:, None]
+    if model.fakes is not None:
+        columns = (pairs.reco[:, None], vectors, weight * real[:, None], weight * ~real[:, None])
+        reco, vector, above, below = (tensor(column[seen]) for column in columns)
+        model.fakes.learn(reco, vector, above, below, rng)
+    drawn = model.draw(pairs.reco[seen], np.flatnonzero(seen), replace(conditioning, vector=vectors[seen]), 1, seed)
+    unfolded, share = pairs.truth.copy(), np.zeros(len(pairs))
+    unfolded[seen], share[seen] = drawn.values[:, 0], drawn.purity
+    # A fake stands where the model would put it, so that reweighting the prior scales it like its neighbours.
+    truth = np.where(real[:, None], pairs.truth, unfolded)
+    if model.misses is not None:
+        above, below = weight * np.outer(real, [1, 0]), weight * np.outer(share, [0, 1])
+        model.misses.learn(
+            tensor(np.stack([truth, unfolded], axis=1)), tensor(vectors), tensor(above), tensor(below), rng
+        )
+    return truth
 
-    def loss() -> Tensor:
-        inputs, label, weight = draw()
-        logit = network(inputs)[:, 0].clamp(-12, 12)
-        return (weight * binary_cross_entropy_with_logits(logit, label, reduction="none")).mean()
 
-    steps = min(6000, max(400, len(inputs) // 60))
-    train(network, loss, steps=steps, rate=1e-2, decay=0.02, label="Training fakes and misses")
-
-
-def _vectors(model: Model, pairs: Pairs, seed: int) -> tuple[list[Conditioning], Array]:
-    """The conditioning of each process on its own, and the vector that each pair is trained with."""
-    seen = ~pairs.miss
-    processes = [pairs[seen & (pairs.process == index)] for index in range(pairs.process.max() + 1)]
+def _conditioning(model: Model, pairs: Pairs, seed: int) -> Conditioning:
+    """The training's own conditioning, with a vector for each pair."""
+    processes = [pairs[~pairs.miss & (pairs.process == index)] for index in range(pairs.process.max() + 1)]
     moments = [model.moments(process.reco, process.weight) for process in processes]
-    six = np.array([each.six for each in moments])
+    six, sizes = np.array([each.six for each in moments]), np.array([each.powers[0] for each in moments])
     model.six_centre[:] = model.tensor(six.mean(0))
     model.six_width[:] = model.tensor(np.maximum(six.std(0), 0.1 * abs(six).mean(0)))
-    own = [
-        Conditioning(each, model.vector(each, shares), None)
-        for each, shares in zip(moments, np.eye(len(moments)), strict=True)
-    ]
-    if not model.shape["mixed"]:
-        return own, np.array([each.vector for each in own])[pairs.process]
-    sizes = np.array([each.powers[0] for each in moments])
-    return own, training_shares(pairs.process, sizes / sizes.sum(), seed)
+    if model.shape["mixed"]:
+        vectors = training_shares(pairs.process, sizes / sizes.sum(), seed)
+    else:
+        vectors = np.array([model.vector(each, sizes) for each in moments])[pairs.process]
+    return Conditioning(sum(moments[1:], moments[0]), vectors, None)
 
 
 @torch.no_grad()
@@ -86,24 +93,13 @@ def learn_model(pairs: Pairs, settings: UnfolderSettings, seed: int) -> tuple[Mo
     model.truth.learn(tensor(pairs.truth[real]))
     model.reco.learn(tensor(pairs.reco[seen]))
     model.grid = Grid.learn(model.points(model.reco, pairs.reco[seen]))
-    own, vectors = _vectors(model, pairs, seed)
+    conditioning = _conditioning(model, pairs, seed)
 
-    columns = (matched.truth, matched.reco, vectors[seen & real], matched.weight / matched.weight.mean())
+    columns = (matched.truth, matched.reco, conditioning.vector[seen & real], matched.weight / matched.weight.mean())
     curve = model.posterior.learn(Examples(*map(tensor, columns)), settings.steps, rng)
-    for network, space, values, rows, label in (
-        (model.purity, model.reco, pairs.reco, seen, real),
-        (model.efficiency, model.truth, pairs.truth, real, seen),
-    ):
-        if network is not None:
-            inputs = torch.cat([space.inputs(space.coordinates(tensor(values[rows]))), tensor(vectors[rows])], dim=1)
-            _learn_probability(network, inputs, tensor(label[rows]), tensor(pairs.weight[rows]), rng)
-
-    # A fake stands where the model would put it, so that reweighting the prior scales it like its neighbours.
-    truth = pairs.truth.copy()
-    for index in np.unique(pairs.process[pairs.fake]):
-        rows = np.flatnonzero(pairs.fake & (pairs.process == index))
-        truth[rows] = model.draw(pairs.reco[rows], rows, own[index], 1, seed).values[:, 0]
+    truth = _learn_corrections(model, pairs, conditioning, seed, rng)
     points = model.points(model.truth, truth[seen]), model.points(model.reco, pairs.reco[seen])
-    groups = pairs.process[seen] * bool(mixed)
-    model.fitter = PriorFitter.learn(*points, pairs.weight[seen], groups, model.grid, model.truth.open)
+    model.fitter = PriorFitter.learn(
+        *points, pairs.weight[seen], pairs.process[seen], bool(mixed), model.grid, model.truth.open
+    )
     return model, replace(pairs, truth=truth), curve

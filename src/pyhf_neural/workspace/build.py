@@ -104,9 +104,11 @@ def build_workspace(
             raise UserError(f"Region '{region}' needs samples, all with the same bins.")
         total = np.sum([sample["data"] for sample in listed], axis=0)
         observed[region] = yields(data[region]) if data and region in data else total
+        if len(observed[region]) != len(total):
+            raise UserError(f"The data of '{region}' have {len(observed[region])} bins, and its samples {len(total)}.")
         if not total.any():
             raise UserError(f"Region '{region}' has no events in any sample. Check its cut and bins.")
-        if len(observed[region]) == len(total) and (bad := (total < 0) | ((total == 0) & (observed[region] > 0))).any():
+        if (bad := (total < 0) | ((total == 0) & (observed[region] > 0))).any():
             index = np.argmax(bad)
             raise UserError(f"Bin {index} of region '{region}' predicts {total[index]:g} events. Use wider bins.")
         channels.append({"name": region, "samples": listed})

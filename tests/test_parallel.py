@@ -1,0 +1,64 @@
+import hist
+import numpy as np
+import pytest
+import toys
+from distributed import Client, WorkerPlugin
+
+import pyhf_neural as pn
+from pyhf_neural.events import sources
+
+AXIS = hist.axis.Regular(6, 60, 420, name="HT")
+
+
+@pytest.fixture(scope="module")
+def client():
+    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None, silence_logs=50) as running:
+        yield running
+
+
+def test_same_results_on_a_cluster(client, reweighter, unfolder, samples, rng, monkeypatch):
+    monkeypatch.setattr(sources, "CHUNK", 2000)
+    data, workspace = toys.pairs(5000, rng), toys.workspace(rng)
+
+    def everything():
+        trained = pn.Reweighter(steps=10, preset="paper").fit(*samples)
+        spectrum = unfolder.spectrum(data, hist.axis.Variable([20, 50, 200], name="pt"))
+        return (
+            reweighter(samples[0]),
+            trained(samples[0]),
+            unfolder.unfold(data)["pt"],
+            spectrum.covariance,
+            pn.Inference(workspace).toys(30).values,
+        )
+
+    alone = everything()
+    with pn.cluster(client.scheduler.address):
+        for found, wanted in zip(everything(), alone, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+def test_histograms_survive_a_killed_worker(client, reweighter, samples, monkeypatch, tmp_path):
+    class KillOnce(WorkerPlugin):
+        finished = 0
+
+        def transition(self, key, start, finish, **_):
+            import os
+            import signal
+
+            self.finished += finish == "executing"
+            if self.finished == 4 and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(sources, "CHUNK", 500)
+    alone = reweighter.variation(samples[0], AXIS)
+    client.register_plugin(KillOnce())
+    with pn.cluster(client):
+        spread = reweighter.variation(samples[0], AXIS)
+    assert (tmp_path / "killed").exists()
+    np.testing.assert_array_equal(spread.varied.view(), alone.varied.view())
+
+
+def test_errors_keep_their_message(client, reweighter, samples):
+    with pn.cluster(client), pytest.raises(pn.UserError, match="MeV"):
+        reweighter({name: samples[0][name] * 1000 for name in samples[0].fields})
