@@ -3,8 +3,13 @@
 import argparse
 import importlib.util
 import logging
+import os
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+
+from threadpoolctl import threadpool_limits
 
 from pyhf_neural.display import Table
 
@@ -38,6 +43,17 @@ def show(title, rows):
     print(Table(title, header, cells), end="\n\n", flush=True)
 
 
+def _quiet_and_single_threaded():
+    logging.disable(logging.ERROR)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    threadpool_limits(1)
+
+
+def processes(*args, **kwargs):
+    """A pool with one single-threaded process per core."""
+    return ProcessPoolExecutor(*args, mp_context=get_context("spawn"), initializer=_quiet_and_single_threaded, **kwargs)
+
+
 def unfolder(config, **settings):
     """The model of a benchmark config. It is trained once, and kept in out/models."""
     from pyhf_neural import Unfolder
@@ -58,6 +74,6 @@ def main(description, *studies):
     by_name = {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("study", nargs="*", help=f"any of: {', '.join(by_name)}")
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     for name in parser.parse_args().study or by_name:
         by_name[name]()

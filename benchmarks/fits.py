@@ -1,11 +1,9 @@
 """NewtonOptimizer beside pyhf's own optimizers, on published workspaces and large ones."""
 
 import json
-import multiprocessing
 import resource
 import tarfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import common
@@ -18,7 +16,6 @@ import pyhf_neural as pn
 from pyhf_neural.fitting.optimizer import prepare
 
 AGC = ("agc_ttbar", "agc_ttbar_ml")
-SPAWN = multiprocessing.get_context("spawn")
 
 
 @cache
@@ -52,7 +49,7 @@ def _excess(name):
 
 def minima():
     names = [*AGC, *(name for name in sbottom() if "patch" in name)]
-    with ProcessPoolExecutor(mp_context=SPAWN) as pool:
+    with common.processes() as pool:
         excess = np.array(list(pool.map(_excess, names, chunksize=4)))
     show(
         "Our twice_nll less stock pyhf's",
@@ -140,7 +137,7 @@ def _large(bins):
 
 
 def size():
-    with ProcessPoolExecutor(1, mp_context=SPAWN, max_tasks_per_child=1) as pool:
+    with common.processes(1, max_tasks_per_child=1) as pool:
         show("Large workspaces, with the full covariance", list(pool.map(_large, (250, 500, 1000))))
 
 

@@ -1,5 +1,7 @@
 """The DSNN beside its peers on W+jets, the coverage of its band, and the pull of mu."""
 
+from functools import partial
+
 import common
 import hist
 import numpy as np
@@ -59,7 +61,7 @@ def band_pulls(seed, size, negative):
     nominal, alternative = (toys.events(size, rng, side, negative) for side in (False, True))
     reweighter = pn.Reweighter(seed=seed).fit(nominal, alternative)
     # A large clean sample, so that what is left is the learned ratio's own error.
-    probe, pulls = toys.events(30_000, rng), []
+    probe, pulls = toys.events(15_000, rng), []
     truth = toys.true_ratio(probe) * reweighter.yield_ratio
     for name, low, high in (("HT", 60, 460), ("lead", 30, 270), ("eta", -2.4, 2.4)):
         variation = reweighter.variation(probe, hist.axis.Regular(8, low, high, name=name))
@@ -68,10 +70,11 @@ def band_pulls(seed, size, negative):
     return np.concatenate(pulls)
 
 
-def band(repeats=50):
+def band(repeats=50, size=3000):
     rows = []
     for negative in (0.0, 0.2):
-        pulls = np.array([band_pulls(seed, 10_000, negative) for seed in range(repeats)])
+        with common.processes() as pool:
+            pulls = np.array(list(pool.map(partial(band_pulls, size=size, negative=negative), range(repeats))))
         worst = abs(pulls.mean(axis=0)).max()
         rows.append(
             {
@@ -81,7 +84,7 @@ def band(repeats=50):
                 "largest mean pull": worst,
             }
         )
-    show(f"The band against a known density ratio: {repeats} repeats of 10,000 + 10,000 events, 24 bins", rows)
+    show(f"The band against a known density ratio: {repeats} repeats of {size} + {size} events, 24 bins", rows)
 
 
 def pulls(repeats=500, luminosity=100, signal_scale=1000):

@@ -1,7 +1,5 @@
 """Fits to unfolded spectra: the likelihood's fidelity, pseudo-experiments, and the covariance's cost."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 
 import common
@@ -14,9 +12,10 @@ from common import DATA, show, timed
 from scipy.optimize import minimize_scalar
 
 import pyhf_neural as pn
+from pyhf_neural.unfold import measurement
 
 FIELDS = ("pt", "eta", "phi", "mass")
-EDGES = [*np.geomspace(20, 140, 30), 600]
+EDGES = [*np.geomspace(20, 110, 27), 125, 142, 165, 600]
 # Folder, background and signal, and their numbers of rows in the pseudo-data at mu = 1.
 CASES = {"jets": ("wjets_ct14", "zprime300", 5000, 200), "delphes": ("wjets_cteq6l1", "leptoquark_cteq6l1", 5000, 100)}
 
@@ -41,11 +40,18 @@ def fitted(workspace, optimizer):
     try:
         model = workspace.model(validate=False)
         data = workspace.data(model)
-        best, free = pyhf.infer.mle.fit(data, model, return_uncertainties=True, return_fitted_val=True)
-        null = pyhf.infer.mle.fixed_poi_fit(0.0, data, model, return_fitted_val=True)[1]
+        best, lowest = pyhf.infer.mle.fit(data, model, return_uncertainties=True, return_fitted_val=True)
+        mu, sigma = best[model.config.poi_index]
+
+        def rise(value):
+            return float(pyhf.infer.mle.fixed_poi_fit(value, data, model, best[:, 0].tolist(), return_fitted_val=True)[1] - lowest)
+
+        # MINUIT's numerical Hessian suffers from rounding at large counts, and its profile doesn't.
+        if optimizer.name == "minuit":
+            sigma /= np.sqrt((rise(mu - sigma) + rise(mu + sigma)) / 2)
+        return mu, sigma, rise(0.0)
     finally:
         pyhf.set_backend(*backend)
-    return *best[model.config.poi_index], float(null - free)
 
 
 def workspace_of(spectrum, background, signal):
@@ -83,10 +89,13 @@ def likelihood():
             spectrum = model.spectrum(data, hist.axis.Variable(edges, name="pt"), draws=16 if size < 1e6 else 2)
             workspace, (mu, sigma, rise) = workspace_of(spectrum, *samples), direct(spectrum, *samples)
             optimizers = {"ours": pn.NewtonOptimizer()} | (
-                {"stock": pyhf.optimize.minuit_optimizer(tolerance=1e-2, strategy=2)} if bins <= 30 else {}
+                {"stock": pyhf.optimize.minuit_optimizer()} if bins <= 30 else {}
             )
             for name, optimizer in optimizers.items():
-                found = fitted(workspace, optimizer)
+                try:
+                    found = fitted(workspace, optimizer)
+                except pyhf.exceptions.FailedMinimization:
+                    found = [np.nan] * 3
                 errors = {
                     "mu, in sigma": (found[0] - mu) / sigma,
                     "sigma, %": 100 * (found[1] / sigma - 1),
@@ -98,7 +107,7 @@ def likelihood():
     show("pyhf's likelihood on our JSON, less the direct multivariate Gaussian", rows)
 
 
-def experiment(model, data, background, signal, edges, seed):
+def experiment(model, data, background, signal, edges, seed, conditioning=None):
     """mu and its uncertainty from the unfolded spectrum, whether the profile interval covers, and the reco-level uncertainty.
 
     `background` and `signal` are (columns, scale), from other events than the data.
@@ -107,6 +116,7 @@ def experiment(model, data, background, signal, edges, seed):
         {key: values for key, values in data.items() if "truth" not in key},
         hist.axis.Variable(edges, name="pt"),
         seed=seed,
+        conditioning=conditioning,
     )
     truth = [
         pn.Sample({k: v for k, v in columns.items() if "reco" not in k}, scale=scale)
@@ -115,8 +125,10 @@ def experiment(model, data, background, signal, edges, seed):
     inference = pn.Inference(workspace_of(spectrum, *truth))
     estimate, interval = inference.fit()["mu"], inference.scan(points=2).interval
 
-    reco = data["reco_pt"][np.isfinite(data["reco_pt"])]
-    axis = hist.axis.Variable([*np.geomspace(*np.quantile(reco, [0, 0.996]), len(edges) - 1), 5000])
+    # The detector-level bins hold the same shares of the background as the truth-level ones.
+    matched = np.isfinite(background[0]["truth_pt"] + background[0]["reco_pt"])
+    shares = (background[0]["truth_pt"][matched, None] < edges[1:-1]).mean(axis=0)
+    axis = hist.axis.Variable([0, *np.quantile(background[0]["reco_pt"][matched], shares), 5000])
 
     def filled(columns, scale):
         return hist.Hist(axis, storage="weight").fill(columns["reco_pt"], weight=scale)
@@ -139,17 +151,7 @@ def summary(results, mu):
     }
 
 
-@cache
-def _model(case):
-    import logging
-
-    import torch
-    from threadpoolctl import threadpool_limits
-
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    threadpool_limits(1)
-    return common.unfolder(case)
+_model = cache(common.unfolder)
 
 
 def _split(case, mu, seed):
@@ -163,16 +165,35 @@ def _split(case, mu, seed):
         in_data = rng.permutation(events)[pool["event"]] < count
         parts.append(_rows(pool, in_data))
         templates.append((_rows(pool, ~in_data), expected / (events - count)))
-    return experiment(_model(case), toys.joined(*parts), *templates, EDGES, seed)
+    return toys.joined(*parts), *templates
 
 
-def pulls(repeats=500):
+def _group(case, mu, seeds):
+    """Experiments that share the first one's conditioning, and so its A, which takes most of the time."""
+    model, simulate, simulated = _model(case), measurement.simulate, {}
+
+    def remembered(counter, *rest):
+        edges = counter.observables[0].axes[0].edges.tobytes()
+        if edges not in simulated:
+            simulated[edges] = simulate(counter, *rest)
+        return simulated[edges]
+
+    measurement.simulate = remembered
+    try:
+        conditioning = model.condition(_split(case, mu, seeds[0])[0])
+        return [experiment(model, *_split(case, mu, seed), EDGES, seed, conditioning) for seed in seeds]
+    finally:
+        measurement.simulate = simulate
+
+
+def pulls(repeats=500, studies=(("jets", 1, 5), ("delphes", 1, 10), ("jets", 0, 10), ("jets", 3, 10))):
     for case in CASES:
         common.unfolder(case)
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for case, mu in (("jets", 1), ("delphes", 1), ("jets", 0), ("jets", 3)):
-            results = list(pool.map(partial(_split, case, mu), range(repeats)))
-            show(f"{repeats} pseudo-experiments", [{"detector": case, "mu": mu, **summary(results, mu)}])
+    with common.processes() as pool:
+        for case, mu, sharing in studies:
+            groups = [range(start, start + sharing) for start in range(0, repeats, sharing)]
+            results = [each for group in pool.map(partial(_group, case, mu), groups) for each in group]
+            show(f"{repeats} pseudo-experiments", [{"detector": case, "mu": mu, "per A": sharing, **summary(results, mu)}])
 
 
 def cost():

@@ -18,7 +18,7 @@ def loaded_by(*arguments):
 
 
 def test_light_commands_stay_light(small_run, tmp_path):
-    assert not {"numpy", "pyhf"} & set(loaded_by("--help"))
+    assert not {"scipy", "pydantic", "torch"} & set(loaded_by("--help"))
     out = small_run / "out"
     assert not {"torch", "awkward", "matplotlib"} & set(
         loaded_by("fit", out / "workspace_base.json", "-p", out / "patch.json", "-o", tmp_path / "fit.json")

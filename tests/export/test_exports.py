@@ -44,7 +44,7 @@ def test_root_histograms_are_the_model_at_one_sigma(small_run):
             )
 
 
-@pytest.mark.filterwarnings("ignore:.*is deprecated:DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore:invalid value encountered in sqrt")
 @pytest.mark.parametrize("place", [".", "unfolded"])
 def test_xml_round_trip(small_run, tmp_path, place):
     workspace = pn.load_workspace(small_run / "out" / place / "workspace.json")
@@ -58,6 +58,8 @@ def test_xml_round_trip(small_run, tmp_path, place):
     assert after[after.poi] == pytest.approx(before[before.poi], rel=1e-4)
 
 
+# hepdata_lib leaves files open.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_hepdata(small_run, tmp_path, cli):
     out = small_run / "out"
     cli(

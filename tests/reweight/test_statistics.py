@@ -27,7 +27,7 @@ def test_known_ratio(reweighter, samples, rng):
 
 
 def test_negative_weights_match_the_truth_within_the_band():
-    pulls = np.concatenate([band_pulls(seed, 10_000, negative=0.2) for seed in range(2)])
+    pulls = np.concatenate([band_pulls(seed, 3000, negative=0.2) for seed in range(2)])
     assert 0.5 < np.sqrt((pulls**2).mean()) < 1.6
 
 

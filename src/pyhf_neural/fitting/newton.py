@@ -155,8 +155,14 @@ def minimise(likelihood: Likelihood, start: Value, low: Array, high: Array, tole
     with np.errstate(over="ignore", invalid="ignore"):
         best = _across_breaks(likelihood, start, low, high, tolerance)
         for _ in range(len(low)):
-            others = (_across_breaks(likelihood, each, low, high, tolerance) for each in _other_valleys(likelihood, best.value, low, high))
-            deeper = next((each for each in others if each.edm < tolerance and each.value.deviance < best.value.deviance - 1e-5), None)
+            others = (
+                _across_breaks(likelihood, each, low, high, tolerance)
+                for each in _other_valleys(likelihood, best.value, low, high)
+            )
+            deeper = next(
+                (each for each in others if each.edm < tolerance and each.value.deviance < best.value.deviance - 1e-5),
+                None,
+            )
             if deeper is None:
                 break
             best = deeper

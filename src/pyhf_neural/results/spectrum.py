@@ -73,7 +73,12 @@ class Spectrum(Shown):
     @property
     def fit_covariance(self) -> Array:
         """The covariance of `values` about a folded prediction. The prior's pull is in both, and cancels."""
-        return np.sum([part for name, part in self.by_source.items() if name != "prior"], axis=0)
+        return sum((np.outer(shift, shift) for shift in self.shifts.values()), self.encoded_covariance)
+
+    @property
+    def encoded_covariance(self) -> Array:
+        """`fit_covariance` without the detector variations, which a channel keeps as named parameters."""
+        return np.sum([part for name, part in self.sources.items() if name != "prior"], axis=0)
 
     @property
     def uncertainties(self) -> Array:
@@ -190,7 +195,7 @@ class Spectrum(Shown):
         _, order, rank, _ = linalg.lapack.dpstrf(statistical / width / width[:, None], tol=REDUNDANT)
         bins = np.sort(order[:rank] - 1)
         counts = np.maximum(self.values + self.offset, 4 * width)
-        ratio = (statistical / np.sqrt(np.outer(counts, counts)))[np.ix_(bins, bins)]
+        ratio = (self.encoded_covariance / np.sqrt(np.outer(counts, counts)))[np.ix_(bins, bins)]
         # Positive definite; the Poisson term a small share of each variance; and enough counts to be Gaussian.
         scale = max(1.3 / np.linalg.eigvalsh(ratio)[0], 15 / ratio.diagonal().min(), 2000 / counts[bins].min())
         return Encoding(bins, float(scale), (counts - self.values - self.offset)[bins])

@@ -29,7 +29,8 @@ class Frame(NamedTuple):
     """Each coordinate x maps to u = sinh(tail * asinh((x - centre) / width) - skew), a sinh-arcsinh transform.
 
     The first is also cut off at `floor`, so a threshold holds by construction. The others' centres move
-    with the first u, by `slope` widths. Fields are (objects, 1, features).
+    with the first u, by `slope` widths. Fields are (features, objects, 1), and points (features, objects, draws):
+    with the short axis first, torch's elementwise kernels are several times faster.
     """
 
     centre: Tensor
@@ -40,31 +41,27 @@ class Frame(NamedTuple):
     floor: Tensor
 
     def _gaussian(self, x: Tensor, part: slice, shift: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        scaled = (x - self.centre[..., part]) / self.width[..., part] - shift
-        u = _sinh(self.tail[..., part] * _asinh(scaled) - self.skew[..., part])
-        stretch = (self.tail[..., part] / self.width[..., part]).log() + ((1 + u * u) / (1 + scaled * scaled)).log() / 2
-        return u, stretch
+        scaled = (x - self.centre[part]) / self.width[part] - shift
+        u = _sinh(self.tail[part] * _asinh(scaled) - self.skew[part])
+        return u, (self.tail[part] / self.width[part]).log() + ((1 + u * u) / (1 + scaled * scaled)).log() / 2
 
     def _kept(self) -> Tensor:
         return _tail(self._gaussian(self.floor, slice(1))[0].double())
 
     def latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """u, and the log density of x if u were a unit Gaussian (up to a constant)."""
-        uncut, stretch = self._gaussian(x[..., :1], slice(1))
+        """u, and each object's log density if u were a unit Gaussian (up to a constant)."""
+        uncut, stretch = self._gaussian(x[:1], slice(1))
         kept = self._kept()
         first = -torch.special.ndtri((_tail(uncut.double()) / kept).detach().clamp(1e-9, 1 - 1e-7)).float()
-        rest, stretches = self._gaussian(x[..., 1:], slice(1, None), self.slope[..., 1:] * first)
-        density = torch.cat(
-            [stretch - _soft_square(uncut) - kept.log().float(), stretches - _soft_square(rest)], dim=-1
-        )
-        return torch.cat([first, rest], dim=-1), density.sum((1, 2))
+        rest, stretches = self._gaussian(x[1:], slice(1, None), self.slope[1:] * first)
+        density = torch.cat([stretch - _soft_square(uncut) - kept.log().float(), stretches - _soft_square(rest)])
+        return torch.cat([first, rest]), density.sum((0, 2))
 
     def place(self, u: Tensor) -> Tensor:
-        """The inverse of `latent`."""
-        first = u[..., :1]
-        uncut = -torch.special.ndtri((_tail(first.double()) * self._kept()).clamp(1e-300, 1 - 1e-15)).float()
-        scaled = _sinh((_asinh(torch.cat([uncut, u[..., 1:]], dim=-1)) + self.skew) / self.tail)
-        return self.centre + self.width * (scaled + self.slope * first)
+        """The inverse of `latent`. All objects may share one row of u."""
+        uncut = -torch.special.ndtri((_tail(u[:1].double()) * self._kept()).clamp_(1e-300, 1 - 1e-15)).float()
+        turned = torch.cat([_asinh(uncut) + self.skew[:1], _asinh(u[1:]) + self.skew[1:]])
+        return _sinh(turned.div_(self.tail)).addcmul_(self.slope, u[:1]).mul_(self.width).add_(self.centre)
 
     def tilted(self, noise: Tensor, log_weight: Callable[[Tensor], Tensor]) -> Tensor:
         """Turn unit Gaussian noise into draws of u from the posterior under a prior reweighted by `log_weight`.
@@ -72,27 +69,24 @@ class Frame(NamedTuple):
         By Bayes' theorem that posterior is the trained one times the weight. The first coordinate, which
         carries peaks and edges, is reweighted on a grid; the others, to second order.
         """
-        count, _, size = noise.shape
+        size = len(noise)
         edges = torch.linspace(-LATENT_REACH, LATENT_REACH, LATENT_CELLS + 1, device=noise.device)
         axes = torch.eye(size, device=noise.device)
-        nodes = torch.cat(
-            [(edges[1:] + edges[:-1])[:, None] / 2 * axes[0], 0 * axes[:1], PROBE * axes[1:], -PROBE * axes[1:]]
-        )
-        weights = log_weight(self.place(nodes.expand(count, -1, -1)))
+        nodes = [(edges[1:] + edges[:-1]) / 2 * axes[:, :1], 0 * axes[:, :1], PROBE * axes[:, 1:], -PROBE * axes[:, 1:]]
+        weights = log_weight(self.place(torch.cat(nodes, dim=1)[:, None]))
         along, middle, up, down = weights.split([LATENT_CELLS, 1, size - 1, size - 1], dim=1)
 
         below = _tail(-edges)
         mass = below.diff()
         tilted = torch.softmax(along + mass.log(), dim=1)
-        cumulative = tilted.cumsum(1)
-        uniform = _tail(-noise[..., 0]).contiguous()
+        cumulative, uniform = tilted.cumsum(1), _tail(-noise[0]).contiguous()
         cell = torch.searchsorted(cumulative, uniform).clamp(max=LATENT_CELLS - 1)
         rest = ((cumulative.gather(1, cell) - uniform) / tilted.gather(1, cell).clamp(min=1e-20)).clamp(0, 1)
-        first = torch.special.ndtri(below[cell + 1] - rest * mass[cell])
+        first = torch.special.ndtri(below.take(cell + 1) - rest * mass.take(cell))
 
-        precision = (1 - (up + down - 2 * middle) / PROBE**2).clamp(0.5, 4)[:, None]
-        shift = ((up - down)[:, None] / (2 * PROBE) / precision).clamp(-3, 3)
-        return torch.cat([first[..., None], shift + noise[..., 1:] * precision.rsqrt()], dim=-1)
+        precision = (1 - (up + down - 2 * middle) / PROBE**2).clamp(0.5, 4).T[..., None]
+        shift = ((up - down).T[..., None] / (2 * PROBE) / precision).clamp(-3, 3)
+        return torch.cat([first[None], shift + noise[1:] * precision.rsqrt()])
 
 
 def _soft_square(u: Tensor) -> Tensor:

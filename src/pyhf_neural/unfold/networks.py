@@ -66,16 +66,15 @@ class FramedPosterior(Posterior):
         self.residual = nn.Buffer(torch.zeros(4, size))
 
     def _frame(self, inputs: Tensor, points: Tensor) -> Frame:
-        shift, spread, skew, tail, slope = self.framer(inputs)[:, None].chunk(5, dim=-1)
-        mean, scale = self.residual[:2]
+        shift, spread, skew, tail, slope = self.framer(inputs).T.contiguous()[..., None].chunk(5)
+        mean, scale = self.residual[:2, :, None, None]
         width = scale * (4 * (spread / 4).tanh()).exp()
-        centre = points[:, None] + mean + scale * shift
+        centre = points.T[..., None] + mean + scale * shift
         # A centre far below the threshold would leave no probability above it.
-        lowest = self.truth.low[0] - 2 * width[..., :1]
-        first = lowest + width[..., :1] * softplus((centre[..., :1] - lowest) / width[..., :1], beta=2)
-        centre = torch.cat([first, centre[..., 1:]], dim=-1)
-        slope = torch.cat([0 * first, slope[..., 1:]], dim=-1)
-        return Frame(centre, width, skew.tanh(), (0.8 * (tail + 0.4).tanh() - 0.3).exp(), slope, self.truth.low[:1])
+        lowest = self.truth.low[0] - 2 * width[:1]
+        first = lowest + width[:1] * softplus((centre[:1] - lowest) / width[:1], beta=2)
+        centre, slope = torch.cat([first, centre[1:]]), torch.cat([0 * first, slope[1:]])
+        return Frame(centre, width, skew.tanh(), (0.8 * (tail + 0.4).tanh() - 0.3).exp(), slope, self.truth.low[0])
 
     def _velocity(self, context: Tensor, x: Tensor, time: Tensor) -> Tensor:
         angle = time * (torch.pi / 2)
@@ -102,11 +101,11 @@ class FramedPosterior(Posterior):
 
         def frame_loss() -> Tensor:
             inputs, points, target, weight = draw()
-            return -(weight * self._frame(inputs, points).latent(target)[1]).mean()
+            return -(weight * self._frame(inputs, points).latent(_planar(target))[1]).mean()
 
         train(self.framer, frame_loss, steps=steps, rate=5e-3, decay=0.02, label="Training the frame")
         parts = zip(inputs.split(ROWS), points.split(ROWS), target.split(ROWS), strict=True)
-        latent = torch.cat([self._frame(a, b).latent(c)[0] for a, b, c in parts]).clamp(-6, 6)
+        latent = torch.cat([self._frame(a, b).latent(_planar(c))[0].permute(1, 2, 0) for a, b, c in parts]).clamp(-6, 6)
         draw_latent = batches(rng, batch, inputs, latent, weight)
 
         def diffusion_loss() -> Tensor:
@@ -125,14 +124,17 @@ class FramedPosterior(Posterior):
         inputs = torch.cat([self.reco.inputs(points), moments], dim=1)
         frame, context = self._frame(inputs, points), self.context(inputs)[:, None]
         if log_weight is not None:
-            noise = frame.tilted(noise, log_weight)
-        rows = len(noise) if noise.is_cuda else max(1, ROWS // noise.shape[1])
-        parts = zip(context.split(rows), noise.split(rows), strict=True)
+            noise = frame.tilted(_planar(noise), log_weight).permute(1, 2, 0).contiguous()
+        rows = len(noise) if noise.is_cuda else ROWS // noise.shape[1]
+        parts = zip(context.split(max(rows, 1)), noise.split(max(rows, 1)), strict=True)
         latent = torch.cat([self.diffusion.sample(partial(self._velocity, c), x, rng) for c, x in parts])
-        reach = self.residual[1] * 3
-        return frame.place(latent).clamp(
-            points[:, None] + self.residual[2] - reach, points[:, None] + self.residual[3] + reach
-        )
+        _, scale, lowest, highest = self.residual
+        limits = ((points + limit).T[..., None] for limit in (lowest - 3 * scale, highest + 3 * scale))
+        return frame.place(_planar(latent)).clamp_(*limits).permute(1, 2, 0)
+
+
+def _planar(points: Tensor) -> Tensor:
+    return points.permute(2, 0, 1).contiguous()
 
 
 class PaperPosterior(Posterior):

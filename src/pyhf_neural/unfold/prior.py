@@ -132,15 +132,13 @@ class Prior:
     ndf: float
 
     def log_weight(self, points: Tensor) -> Tensor:
-        """For truth coordinates, (objects, draws, features)."""
-        low, high = (torch.as_tensor(edge).to(points) for edge in (self.grid.low, self.grid.high))
-        position = (points - low) * (2 / (high - low)) - 1
-        total = torch.zeros_like(points[..., 0])
-        for axis, table in zip(self.axes, self.tables, strict=True):
-            image = torch.as_tensor(table).to(points)[None, None]
-            total += grid_sample(image, position[None, ..., [0, axis]], padding_mode="border", align_corners=False)[
-                0, 0
-            ]
+        """For truth coordinates, (features, objects, draws)."""
+        low, scale = self.grid.low, 2 / (self.grid.high - self.grid.low)
+        positions = [(points[axis] - float(low[axis])).mul_(float(scale[axis])).sub_(1) for axis in self.axes]
+        total = torch.zeros_like(points[0])
+        for position, table in zip(positions, self.tables, strict=True):
+            image, where = torch.as_tensor(table).to(points), torch.stack([positions[0], position], dim=-1)
+            total += grid_sample(image[None, None], where[None], padding_mode="border", align_corners=False)[0, 0]
         return total
 
 

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import linalg, sparse
+from scipy.special import expit
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.errors import UserError
 from pyhf_neural.events.jets import Jets, group_events, observe
 from pyhf_neural.parallel import parallel_map
 from pyhf_neural.results.response import Axis, Cells, Observable, Response, values_of
@@ -20,19 +22,20 @@ from pyhf_neural.unfold.pairs import Pairs
 from pyhf_neural.unfold.prior import Prior
 
 PAIRS_PER_OBJECT, FEWEST_PAIRS = 30, 150_000
-FINE_CELLS, OUTER_CELLS = 160, 10
+FINE_CELLS, QUANTILES = 120, 100
 PRIOR_CELLS = 128
+FEW_OBJECTS = 2
 
 
-def _subdivided(axis: Axis, values: Array, parts: int, outer: int) -> Axis:
+def _subdivided(axis: Axis, values: Array, parts: int, quantiles: int) -> Axis:
+    """Each bin in equal parts. The simulation's quantiles split wide bins further, and the range outside them."""
     inner = np.interp(np.arange((len(axis.edges) - 1) * parts + 1) / parts, np.arange(len(axis.edges)), axis.edges)
-    # Cells outside the range are narrowest next to it, where migration is strongest.
-    steps = np.linspace(0, 1, outer + 1)[1:-1] ** 2
-    sides = ((values[values < axis.edges[0]], 1 - steps), (values[values > axis.edges[-1]], steps))
-    return Axis(
-        axis.expression,
-        np.unique(np.concatenate([inner, *(np.quantile(side, q) for side, q in sides if len(side) > 50)])),
-    )
+    values = values[np.isfinite(values)]
+    if not len(values):
+        raise UserError(f"'{axis.expression}' is undefined for every simulated object or event.")
+    extra = np.quantile(values, expit(np.linspace(-5, 7, quantiles)))
+    apart = abs(extra[:, None] - inner).min(axis=1) > 0.4 * np.gradient(extra)
+    return Axis(axis.expression, np.unique(np.concatenate([inner, extra[apart]])))
 
 
 def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) -> Cells:
@@ -42,7 +45,7 @@ def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) 
     single = len(observable.axes) == 1
     parts = int(np.clip((FINE_CELLS / observable.size) ** (1 / len(observable.axes)), 2, 8))
     fine = [
-        _subdivided(axis, values, parts, OUTER_CELLS if single else 3)
+        _subdivided(axis, values, parts, QUANTILES if single else 15)
         for axis, values in zip(observable.axes, found, strict=True)
     ]
     classes = []
@@ -57,25 +60,26 @@ def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) 
 
 class Sums(NamedTuple):
     """Over simulated events, of z = (unfolded counts, truth cells): z by process, its outer product, each truth
-    cell's unfolded counts and its spread along the first coordinate, and the total detector-level weight."""
+    cell's unfolded counts and its spread along the first coordinate, and the total detector-level weight.
+
+    `by_process` and `unmixed_squares` leave out the factors that make the data's mixture of processes.
+    """
 
     by_process: Array
     squares: sparse.csr_array
+    unmixed_squares: sparse.csr_array
     migration: sparse.csr_array
     along: sparse.csr_array
     seen: float
 
 
-def _block(
-    counter: Counter, prior: Prior, cells: Sequence[Cells], processes: int, seed: int, job: tuple[Pairs, int]
-) -> Sums:
+def _block(counter: Counter, prior: Prior, cells: Sequence[Cells], mixing: Array, seed: int, job: tuple[Pairs, int]) -> Sums:
     pairs, first_row = job
     model, names = counter.model, list(counter.model.settings.kinds)
     event, seen, real = pairs.event - pairs.event[0], ~pairs.miss, ~pairs.fake
-    sizes = np.bincount(event)
-    points = model.points(model.truth, pairs.truth)
-    weight = pairs.weight * prior.log_weight(torch.from_numpy(points)[:, None])[:, 0].double().exp().numpy()
-    weight *= (prior.shares / model.fitter.shares)[pairs.process * bool(model.shape["mixed"])]
+    sizes, points = np.bincount(event), model.points(model.truth, pairs.truth)
+    tilt = prior.log_weight(torch.from_numpy(points).T[..., None])[:, 0].double().exp().numpy()
+    weight = pairs.weight * mixing[pairs.process] * tilt
     event_weight = np.bincount(event, weight) / sizes
     jets = Jets(pairs.reco[seen], weight[seen], event[seen], first_row + np.flatnonzero(seen))
     drawn = model.draw(jets.values, jets.key, counter.conditioning, 1, seed)
@@ -84,27 +88,24 @@ def _block(
     for observable, each in zip(counter.observables, cells, strict=True):
         size = prod(each.shape)
         if each.per_event:
-            cell = each.index(pairs.truth[real], names, event[real], len(sizes))[event]
-            share, counted, unit = weight / sizes[event], np.ones(len(event), dtype=bool), np.arange(len(sizes))
+            unit, unit_cell = np.arange(len(sizes)), each.index(pairs.truth[real], names, event[real], len(sizes))
+            cell, share = unit_cell[event], weight / sizes[event]
             rows = counts([observable], names, drawn, jets, event_weight, seed)
         else:
             # A fake adds to the unfolded counts of its stand-in's cell, but not to the truth there.
-            cell, share, counted, unit = each.index(pairs.truth, names, event, len(sizes)), weight, real, jets.event
+            cell, share = each.index(pairs.truth, names, event, len(sizes)), weight * real
+            unit, unit_cell = jets.event, cell[seen]
             rows = counts([observable], names, drawn, replace(jets, event=np.arange(len(jets))), jets.weight, seed)
-        unit_cell = cell[np.searchsorted(event, unit)] if each.per_event else cell[seen]
         unfolded.append(_grouping(unit, len(sizes)) @ rows)
         migration.append(_grouping(unit_cell, size) @ rows)
-        truth.append(sparse.csr_array((share * counted, (event, cell)), shape=(len(sizes), size)))
-        along.append(
-            sparse.csr_array(
-                (share * counted, (cell, prior.grid.bins(points, 0, PRIOR_CELLS))), shape=(size, PRIOR_CELLS)
-            )
-        )
-    both = sparse.hstack([*unfolded, *truth], format="csr")
-    by_process = _grouping(pairs.process[np.cumsum(sizes) - 1], processes) @ both
+        truth.append(sparse.csr_array((share, (event, cell)), shape=(len(sizes), size)))
+        along.append(sparse.csr_array((share, (cell, prior.grid.bins(points, 0, PRIOR_CELLS))), shape=(size, PRIOR_CELLS)))
+    both, process = sparse.hstack([*unfolded, *truth], format="csr"), pairs.process[np.cumsum(sizes) - 1]
+    unmixed = sparse.diags_array(1 / mixing[process]) @ both
     return Sums(
-        by_process.toarray(),
+        (_grouping(process, len(mixing)) @ unmixed).toarray(),
         both.T @ both,
+        unmixed.T @ unmixed,
         sparse.block_diag(migration, format="csr"),
         sparse.vstack(along),
         jets.weight.sum(),
@@ -115,74 +116,75 @@ def _grouping(group: Array, count: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(group)), (group, np.arange(len(group)))), shape=(count, len(group)))
 
 
-def _matrix(migration: Array, truth: Array) -> Array:
-    """(bins, fine cells, classes). A class with almost no simulation takes the response of its whole fine cell."""
-    total = np.maximum(truth.sum(axis=1, keepdims=True), 1e-300)
-    pooled = np.where(total > 1e-300, migration.sum(axis=2, keepdims=True), 0) / total
-    return np.where(truth > 1e-4 * total, migration / np.maximum(truth, 1e-300), pooled)
+def _matrix(migration: Array, truth: Array, squares: Array) -> Array:
+    """(bins, fine cells, classes). A class with only a few simulated objects leans on its whole fine cell."""
+    total = truth.sum(axis=1, keepdims=True)
+    total = np.where(total > 0, total, np.inf)
+    pooled, few = migration.sum(axis=2, keepdims=True) / total, FEW_OBJECTS * squares.sum(axis=1, keepdims=True) / total
+    return (migration + few * pooled) / np.where(few > 0, np.maximum(truth, 0) + few, np.inf)
 
 
-def positive_part(matrix: Array, width: Array) -> Array:
+def _positive_part(matrix: Array, width: Array) -> Array:
     """A symmetric matrix without its negative eigenvalues, measured in units of `width`."""
     units = np.outer(width, width)
     values, vectors = np.linalg.eigh(matrix / units)
     return (vectors * np.maximum(values, 0)) @ vectors.T * units
 
 
-def _between_processes(residuals: Array, shares: Array, noise: Array) -> Array:
-    """How much the response varies between the training processes, beyond what their statistics explain."""
-    processes, bins = residuals.shape
-    width = np.sqrt(np.maximum(noise.diagonal(), 1e-300))
+def _between_processes(residuals: Array, unfolded: Array, noise: Array) -> Array:
+    """The relative covariance of the training processes about A, beyond what their statistics explain."""
+    (processes, bins), total = residuals.shape, unfolded.sum(axis=0)
+    total, width = np.where(total > 0, total, np.inf), np.sqrt(np.maximum(noise.diagonal(), 1e-300))
     values, vectors = np.linalg.eigh(noise / width / width[:, None])
     root = vectors[:, values > 1e-6] * np.sqrt(values[values > 1e-6])
     _, singular, directions = np.linalg.svd(residuals / width @ np.linalg.pinv(root).T, full_matrices=False)
-    concentration = (shares**2).sum(axis=0)
+    concentration = np.clip(((unfolded / total) ** 2).sum(axis=0), 1 / processes, 1)
     # Pure noise reaches the Marchenko-Pastur edge, set by how many processes effectively contribute.
-    edge = (1 + np.sqrt(bins * min(1, max(concentration.max(), 1 / processes)))) ** 2
+    edge = (1 + np.sqrt(bins * concentration.max())) ** 2
     modes = (root @ directions.T) * np.sqrt(np.maximum(singular**2 - edge, 0))
-    modes *= (width / np.sqrt(np.maximum(concentration, 1 / processes)))[:, None]
+    modes *= (width / total / np.sqrt(concentration))[:, None]
     return modes @ modes.T
+
+
+def _thinned(pairs: Pairs, fractions: Array, seed: int) -> Pairs:
+    """A random fraction of each process's events, with their weights raised to make up for the rest."""
+    if fractions.min() >= 1:
+        return pairs
+    fractions = np.minimum(fractions, 1).astype(np.float32)
+    luck = np.random.default_rng(seed).random(pairs.event[-1] + 1, dtype=np.float32)
+    kept = pairs[np.flatnonzero(luck[pairs.event] < fractions[pairs.process])]
+    return replace(kept, event=group_events(kept.event)[1], weight=kept.weight / fractions[kept.process])
 
 
 def simulate(counter: Counter, pairs: Pairs, seed: int) -> tuple[list[Response], dict[str, Array]]:
     """Each observable's Response, and the covariances `training`, `process` and `prior`."""
     model, conditioning = counter.model, counter.conditioning
-    prior, processes = conditioning.prior or model.fitter.fit(conditioning.moments), int(pairs.process[-1]) + 1
+    prior = conditioning.prior or model.fitter.fit(conditioning.moments)
+    mixing = np.broadcast_to(prior.shares / model.fitter.shares, int(pairs.process[-1]) + 1)
     fraction = max(FEWEST_PAIRS, PAIRS_PER_OBJECT * conditioning.moments.sizes[0]) / len(pairs)
-    pairs = _thinned(pairs, fraction, seed)
-    examples = _thinned(pairs, 30_000 / len(pairs), seed + 1)
+    pairs = _thinned(pairs, fraction * np.maximum(mixing, 1), seed)
+    examples = _thinned(pairs, np.full(len(mixing), 30_000 / len(pairs)), seed + 1)
     cells = [truth_cells(observable, model.settings.kinds, examples) for observable in counter.observables]
     jobs = [(pairs[rows], rows.start) for rows in event_blocks(pairs.event, 300_000)]
-    parts = parallel_map(
-        partial(_block, counter, prior, cells, processes, seed), jobs, label="Unfolding the simulation"
-    )
-    sums = Sums(*reduce(lambda a, b: tuple(map(add, a, b)), parts))  # type: ignore[arg-type, return-value]
+    parts = parallel_map(partial(_block, counter, prior, cells, mixing, seed), jobs, label="Unfolding the simulation")
+    sums = reduce(lambda a, b: Sums(*map(add, a, b)), parts)
 
     scale, bins = conditioning.moments.powers[0] / sums.seen, sum(observable.size for observable in counter.observables)
-    unfolded, truth = np.split(scale * sums.by_process, [bins], axis=1)
+    total, truth = np.split(scale * mixing @ sums.by_process, [bins])
     responses, bin_start, cell_start = [], 0, 0
     for observable, each in zip(counter.observables, cells, strict=True):
         here = slice(cell_start, cell_start := cell_start + prod(each.shape))
         migration = scale * sums.migration[here, bin_start : (bin_start := bin_start + observable.size)].toarray().T
-        filled = truth[:, here].sum(axis=0).reshape(each.shape)
-        responses.append(Response(observable, each, _matrix(migration.reshape(-1, *each.shape), filled), filled))
+        filled, squares = (part[here].reshape(each.shape) for part in (truth, scale**2 * sums.squares.diagonal()[bins:]))
+        responses.append(Response(observable, each, _matrix(migration.reshape(-1, *each.shape), filled, squares), filled))
 
     matrix = linalg.block_diag(*(r.matrix.reshape(len(r.matrix), -1) for r in responses))
     binning = linalg.block_diag(*(np.repeat(r.membership, r.cells.shape[1], axis=1) for r in responses))
     residual = np.hstack([np.eye(bins), -matrix])
-    training = scale**2 * residual @ (sums.squares @ residual.T)
-    total = unfolded.sum(axis=0)
-    process = _between_processes(unfolded - truth @ matrix.T, unfolded / np.where(total > 0, total, np.inf), training)
+    training, noise = (residual @ (squares @ residual.T) for squares in (scale**2 * sums.squares, sums.unmixed_squares))
+    process = _between_processes(sums.by_process @ residual.T, sums.by_process[:, :bins], noise) * np.outer(total, total)
     # What the data leave open in the prior, less what reaches the frozen counts; and the simulation's non-closure.
     changes = scale * (sums.along @ prior.modes.reshape(PRIOR_CELLS, -1, prior.modes.shape[1]).mean(axis=1))
-    true, passed, gap = binning @ changes, matrix @ changes, (matrix - binning) @ truth.sum(axis=0)
-    open_part = positive_part(true @ true.T - passed @ passed.T, np.sqrt(abs(total) + 1e-9 * abs(total).max() + 1e-300))
+    true, passed, gap = binning @ changes, matrix @ changes, (matrix - binning) @ truth
+    open_part = _positive_part(true @ true.T - passed @ passed.T, np.sqrt(abs(total) + 1e-9 * abs(total).max() + 1e-300))
     return responses, {"training": training, "process": process, "prior": open_part + np.outer(gap, gap)}
-
-
-def _thinned(pairs: Pairs, fraction: float, seed: int) -> Pairs:
-    if fraction >= 1:
-        return pairs
-    chosen = np.random.default_rng(seed).random(pairs.event[-1] + 1, dtype=np.float32) < fraction
-    kept = pairs[np.flatnonzero(chosen[pairs.event])]
-    return replace(kept, event=group_events(kept.event)[1])

@@ -34,4 +34,6 @@ def smear(jets: Mapping[str, Any], *, seed: int = 0, **parameters: Any) -> dict[
     """Turn truth `pt`, `eta`, `phi` and `mass` arrays into the `truth_*` and `reco_*` columns of an Unfolder."""
     truth = np.column_stack([np.asarray(jets[name], dtype=float) for name in FOUR_VECTOR])
     sides = {"truth": truth, "reco": smeared(truth, Smearing.parse(parameters), np.random.default_rng(seed))}
-    return {f"{side}_{name}": values[:, i].copy() for side, values in sides.items() for i, name in enumerate(FOUR_VECTOR)}
+    return {
+        f"{side}_{name}": values[:, i].copy() for side, values in sides.items() for i, name in enumerate(FOUR_VECTOR)
+    }

@@ -48,9 +48,13 @@ def _learn_corrections(
         columns = (pairs.reco[:, None], vectors, weight * real[:, None], weight * ~real[:, None])
         reco, vector, above, below = (tensor(column[seen]) for column in columns)
         model.fakes.learn(reco, vector, above, below, rng)
-    drawn = model.draw(pairs.reco[seen], np.flatnonzero(seen), replace(conditioning, vector=vectors[seen]), 1, seed)
-    unfolded, share = pairs.truth.copy(), np.zeros(len(pairs))
-    unfolded[seen], share[seen] = drawn.values[:, 0], drawn.purity
+    # The paper's sampler is too slow to draw every pair. Its true pairs stand in, which gives the plain efficiency.
+    rows = np.flatnonzero(pairs.fake if model.settings.preset == "paper" else seen)
+    drawn = model.draw(pairs.reco[rows], rows, replace(conditioning, vector=vectors[rows]), 1, seed)
+    unfolded, share = pairs.truth.copy(), 1.0 * (seen & real)
+    unfolded[rows] = drawn.values[:, 0]
+    if model.settings.preset != "paper":
+        share[rows] = drawn.purity
     # A fake stands where the model would put it, so that reweighting the prior scales it like its neighbours.
     truth = np.where(real[:, None], pairs.truth, unfolded)
     if model.misses is not None:

@@ -13,6 +13,8 @@ from pyhf_neural.aliases import Json, PathLike
 from pyhf_neural.errors import UserError, about, reading, unknown
 from pyhf_neural.storage import read_json, write_json
 
+_valid_forms: set[Any] = set()
+
 
 def named(items: list[Json], name: str, kind: str, where: str = "") -> Json:
     for item in items:
@@ -87,7 +89,9 @@ def _form(item: Any) -> Any:
 
 def as_workspace(spec: Any) -> pyhf.Workspace:
     try:
-        pyhf.schema.validate(_outline(spec), "workspace.json")
+        if (form := _form(outline := _outline(spec))) not in _valid_forms:
+            pyhf.schema.validate(outline, "workspace.json")
+            _valid_forms.add(form)
     except pyhf.exceptions.InvalidSpecification:
         try:
             pyhf.schema.validate(spec, "workspace.json")

@@ -62,7 +62,7 @@ def spectrum_workspace(
         )
     inside = np.ix_(bins, bins)
     observed = scale * ((spectrum.values + spectrum.offset)[bins] + pedestal)
-    covariance = scale**2 * sum(part for name, part in spectrum.sources.items() if name != "prior")[inside]  # type: ignore[index]
+    covariance = scale**2 * spectrum.encoded_covariance[inside]
     measured, listed = covariance.copy(), []
     for name, prediction in predictions.items():
         with about(f"Prediction '{name}'"):
