@@ -44,7 +44,10 @@ def fitted(workspace, optimizer):
         mu, sigma = best[model.config.poi_index]
 
         def rise(value):
-            return float(pyhf.infer.mle.fixed_poi_fit(value, data, model, best[:, 0].tolist(), return_fitted_val=True)[1] - lowest)
+            return float(
+                pyhf.infer.mle.fixed_poi_fit(value, data, model, best[:, 0].tolist(), return_fitted_val=True)[1]
+                - lowest
+            )
 
         # MINUIT's numerical Hessian suffers from rounding at large counts, and its profile doesn't.
         if optimizer.name == "minuit":
@@ -108,7 +111,7 @@ def likelihood():
 
 
 def experiment(model, data, background, signal, edges, seed, conditioning=None):
-    """mu and its uncertainty from the unfolded spectrum, whether the profile interval covers, and the reco-level uncertainty.
+    """mu, its uncertainty and profile interval, the uncertainty of a detector-level fit, and the number of bins.
 
     `background` and `signal` are (columns, scale), from other events than the data.
     """
@@ -155,7 +158,7 @@ _model = cache(common.unfolder)
 
 
 def _split(case, mu, seed):
-    """Each experiment splits the files' events afresh: a Poisson number for the data, and the rest for the templates."""
+    """A fresh split of the files' events: a Poisson number for the data, and the rest for the templates."""
     rng, parts, templates = np.random.default_rng([seed, round(10 * mu)]), [], []
     for name, rows, strength in zip(CASES[case][:2], CASES[case][2:], (1, mu), strict=True):
         pool = _file(case, name)
@@ -193,7 +196,10 @@ def pulls(repeats=500, studies=(("jets", 1, 5), ("delphes", 1, 10), ("jets", 0, 
         for case, mu, sharing in studies:
             groups = [range(start, start + sharing) for start in range(0, repeats, sharing)]
             results = [each for group in pool.map(partial(_group, case, mu), groups) for each in group]
-            show(f"{repeats} pseudo-experiments", [{"detector": case, "mu": mu, "per A": sharing, **summary(results, mu)}])
+            show(
+                f"{repeats} pseudo-experiments",
+                [{"detector": case, "mu": mu, "per A": sharing, **summary(results, mu)}],
+            )
 
 
 def cost():

@@ -1,5 +1,4 @@
 import shutil
-from importlib.resources import files
 
 import numpy as np
 import pyhf
@@ -62,14 +61,6 @@ def small_data(tmp_path_factory):
 def small_run(small_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run") / "small"
     shutil.copytree(small_data, folder)
-    pn.run(folder / "analysis.yml", folder / "out")
-    return folder
-
-
-@pytest.fixture(scope="session")
-def example_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("example") / "demo"
-    shutil.copytree(str(files("pyhf_neural") / "example"), folder)
     pn.run(folder / "analysis.yml", folder / "out")
     return folder
 

@@ -1,4 +1,4 @@
-"""tests/fixtures/v1 holds one file of each format, as released. Never regenerate them: add a folder for a new version."""
+"""fixtures/v1 holds one file of each format, as released. Never regenerate them: a new version gets a new folder."""
 
 import json
 

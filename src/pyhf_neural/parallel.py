@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -54,8 +54,9 @@ def one_blas_thread() -> Any:
     return _blas().limit(limits=1, user_api="blas")
 
 
-def on_cluster() -> bool:
-    return _client.get() is not None
+def portable(generate: Callable[[Item], Iterable[Result]]) -> Callable[[Item], Iterable[Result]]:
+    """A generator streams in this process, but a cluster's worker must send all its results at once."""
+    return generate if _client.get() is None else lambda item: list(generate(item))
 
 
 def parallel_map(
@@ -76,7 +77,7 @@ def parallel_map(
         elif threads > 1 and len(items) > 1:
             pool = ThreadPoolExecutor(threads)
             stack.callback(pool.shutdown, cancel_futures=True)
-            results = _in_order(partial(pool.submit, function), items, threads + 1)
+            results = _in_order(lambda item: pool.submit(function, item), items, threads + 1)
         else:
             results = (function(item) for item in items)
         for result in results:

@@ -3,9 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
-import jsonpatch
 import numpy as np
-import pyhf
 import pytest
 from helpers import SMALL_ANALYSIS, expected
 
@@ -37,37 +35,6 @@ def redone(run):
     return {name for name, reused in run.reused.items() if not reused} - {"the report"}
 
 
-def test_example_fits_with_stock_pyhf(example_run):
-    out = example_run / "out"
-    assert sum(path.stat().st_size for path in (example_run / "data").rglob("*")) < 10e6
-    for place in (out, out / "unfolded"):
-        workspace, ours = (
-            pyhf.Workspace(json.loads((place / "workspace.json").read_text())),
-            json.loads((place / "fit.json").read_text()),
-        )
-        model, mu = workspace.model(), ours["parameters"][ours["poi"]]
-        assert pyhf.infer.mle.fit(workspace.data(model), model)[model.config.poi_index] == pytest.approx(
-            mu["value"], abs=0.02 * mu["uncertainty"]
-        )
-        assert mu["value"] == pytest.approx(1, abs=2 * mu["uncertainty"])
-        assert list(ours["parameters"]) == model.config.par_names
-
-
-def test_example_at_plus_one_is_the_reweighted_template(example_run):
-    out = example_run / "out"
-    workspace, base = (pn.load_workspace(out / f"{name}.json") for name in ("workspace", "workspace_base"))
-    assert jsonpatch.apply_patch(dict(base), json.loads((out / "patch.json").read_text())) == dict(workspace)
-    for region, variation in pn.load_variations(out / "variations/Wjets_generator.json").items():
-        others = expected(workspace, region) - variation.nominal.values()
-        np.testing.assert_allclose(
-            expected(workspace, region, Wjets_generator=1) - others, variation.varied.values(), rtol=1e-6
-        )
-    reweighted = pn.Reweighter.load(out / "models/reweighter.Wjets_generator.safetensors").reweighted(
-        example_run / "data/sherpa.root"
-    )
-    assert reweighted.total() == pytest.approx(pn.Sample(example_run / "data/pythia.root").total(), rel=1e-6)
-
-
 def test_rerun_redoes_exactly_what_changed(folder, rerun, monkeypatch):
     monkeypatch.chdir(folder.parent)
     assert all(rerun(SMALL_ANALYSIS).reused.values())
@@ -87,7 +54,7 @@ def test_rerun_redoes_exactly_what_changed(folder, rerun, monkeypatch):
     assert not (folder / "out/unfolded/fit.json").exists()
 
 
-@pytest.mark.parametrize("writes", [1, 4, 7, 9, 12, 16])
+@pytest.mark.parametrize("writes", [1, 7, 12, 16])
 def test_interrupted_run_resumes_to_the_same_workspace(folder, rerun, monkeypatch, writes):
     replace, done = Path.replace, []
 

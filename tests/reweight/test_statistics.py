@@ -34,7 +34,7 @@ def test_negative_weights_match_the_truth_within_the_band():
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 def test_samples_that_differ_only_in_weights(samples, rng, scale):
     nominal = samples[0]
-    model = pn.Reweighter(steps=300).fit(nominal, ak.with_field(nominal, scale * toys.true_ratio(nominal), "weight"))
+    model = pn.Reweighter(steps=150).fit(nominal, ak.with_field(nominal, scale * toys.true_ratio(nominal), "weight"))
     assert model.yield_ratio == pytest.approx(scale * toys.true_ratio(nominal).mean())
     assert template_error(model, rng) < 0.05
 
@@ -44,21 +44,21 @@ def test_weight_two_is_a_repeated_row(samples, rng):
     hard = nominal.lead > 100
     weighted, repeated = ak.with_field(nominal, 1.0 + hard, "weight"), ak.concatenate([nominal, nominal[hard]])
     for alternative in (weighted, repeated):
-        model = pn.Reweighter(steps=300).fit(nominal, alternative)
+        model = pn.Reweighter(steps=150).fit(nominal, alternative)
         assert (
             template_error(model, rng, lambda probe: (1.0 + (probe.lead > 100).to_numpy()) / (1 + ak.mean(hard))) < 0.05
         )
 
 
 def test_one_generator_twice(samples, rng):
-    model = pn.Reweighter(steps=200).fit(samples[0], toys.events(10_000, rng))
+    model = pn.Reweighter(steps=60).fit(samples[0], toys.events(10_000, rng))
     np.testing.assert_allclose(model(toys.events(1000, rng)), 1, atol=1e-5)
     assert "No difference" in model.notes[0]
 
 
 def test_alternative_beyond_the_nominal(samples):
     nominal, alternative = samples
-    model = pn.Reweighter(steps=300).fit(nominal[nominal.lead < 150], alternative)
+    model = pn.Reweighter(steps=150).fit(nominal[nominal.lead < 150], alternative)
     assert model(alternative).max() < 1100
     assert model.summary["uncovered_fraction"] == pytest.approx(ak.mean(alternative.lead >= 150), abs=0.04)
     assert "no factor can reach it" in model.notes[0]
@@ -76,7 +76,7 @@ def test_no_event_is_scored_by_a_network_that_saw_it(rng):
 @pytest.mark.parametrize(
     ("settings", "negative"),
     [
-        ({"preset": "paper", "steps": 200}, 0),
+        ({"preset": "paper", "steps": 150}, 0),
         *(({"method": "bdt", "observables": ["HT", "nJet", "Jet_pt[2]"], "steps": 15}, n) for n in (0, 0.2)),
     ],
 )

@@ -57,9 +57,7 @@ def reweight_apply(model: Path, files: tuple[Path, ...], output: Path, tree: str
     with protecting([model, *files], output):
         reweighter = pyhf_neural.Reweighter.load(model)
         rows = pyhf_neural.write_factors(reweighter, pyhf_neural.Sample(files, tree=tree) if tree else files, output)
-    click.echo(
-        f"Wrote {rows:,} factors to {output}. They change the shape only; the yield ratio is {reweighter.yield_ratio:.6g}."
-    )
+    click.echo(f"Wrote {rows:,} factors to {output}. They leave out the yield ratio, {reweighter.yield_ratio:.6g}.")
 
 
 @click.group()

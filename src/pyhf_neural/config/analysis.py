@@ -174,7 +174,7 @@ class Analysis(Settings):
             own = [name for name, sample in self.samples.items() if sample.normfactor or sample.normsys]
             if self.data or self.luminosity_uncertainty or self.poi or own:
                 raise ValueError(
-                    "with your own workspace, its data, poi, normfactors, normsys and luminosity uncertainty are used: remove them here"
+                    "your own workspace sets data, poi, normfactor, normsys and luminosity_uncertainty: remove them"
                 )
         return self
 

@@ -14,7 +14,7 @@ MAX_DEPTH = 30
 
 class _Loader(yaml.SafeLoader):
     # YAML 1.1 would read the region `no` as False, 010 as 8 and 1e5 as text.
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }

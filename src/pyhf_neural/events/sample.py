@@ -13,7 +13,7 @@ from pyhf_neural.aliases import Array
 from pyhf_neural.errors import UserError
 from pyhf_neural.events import expressions
 from pyhf_neural.events.sources import Arrays, Columns, Piece, Source, expand, open_file
-from pyhf_neural.parallel import on_cluster, parallel_map
+from pyhf_neural.parallel import parallel_map, portable
 
 Result = TypeVar("Result")
 
@@ -161,9 +161,7 @@ class Sample:
             tasks += [(piece, needed, first_row) for piece in source.pieces(needed)]
             first_row += source.size
         work = partial(_process, function, self.changed(sources=[]))
-        # A worker returns its piece's results together; here they stream.
-        job = (lambda task: list(work(task))) if on_cluster() else work
-        for results in parallel_map(job, tasks, label=label):
+        for results in parallel_map(portable(work), tasks, label=label):
             yield from results
 
     def _needed(self, source: Source, wanted: Iterable[str]) -> set[str]:

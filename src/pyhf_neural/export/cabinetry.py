@@ -29,7 +29,7 @@ def cabinetry_router(config: Json, reweighters: Mapping[str, "Reweighter"], rout
     factors: dict[tuple[str, str, str], Array] = {}
 
     def build(region: Json, sample: Json, systematic: Json, template: str | None) -> Any:
-        reweighter, nominal = reweighters[systematic["Name"]], (region, sample, {}, None)
+        reweighter, nominal = reweighters[systematic["Name"]], (region, sample, Json(), None)
         binning, tree = Binning(make_axis("x", rules._binning(region))), rules._position_in_file(*nominal[1:])
         texts = [rules._variable(*nominal), rules._weight(*nominal) or "1", rules._filter(*nominal) or "1"]
         sums = np.zeros((2, 2, len(binning.axis)))

@@ -67,7 +67,7 @@ def write_hepdata(
                 table.variables[-1].add_uncertainty(uncertainty)
         submission.add_table(table)
         cells = "; ".join(f"{axis.expression}: {np.round(axis.edges, 6).tolist()}" for axis in response.cells.fine)
-        description = f"The expected unfolded yield per true object. Truth cells start with the underflow, and have the edges {cells}."
+        description = f"Unfolded yield per true object. Truth cells start with the underflow. Their edges: {cells}."
         submission.add_table(
             _matrix(library, f"A {stem}", description, "Unfolded bin", "Truth cell", response.marginal)
         )

@@ -31,7 +31,7 @@ def shifted(sample: Json) -> dict[str, dict[str, Array]]:
 
 
 def write_histograms(workspace: Any, path: PathLike, *, edges: Mapping[str, Sequence[float]] | None = None) -> None:
-    """Write `channel/sample`, `channel/sample_<parameter>Up` and `Down`, and `channel/data_obs`, as Combine names them."""
+    """Write, as Combine names them, `channel/sample`, `channel/sample_<name>Up` and `Down`, and `channel/data_obs`."""
     spec, histograms = load_workspace(workspace), {}
     for channel in spec["channels"]:
         data = np.array(named(spec["observations"], channel["name"], "observation")["data"], dtype=float)

@@ -73,7 +73,7 @@ class Inference:
         ]
         expected = np.asarray(self.model.expected_actualdata(x))
         notes += [
-            f"The best fit expects {expected[i]:.3g} events in {bin_name(self.model, i)}."
+            f"The best fit expects {expected[i]:.3g} events in {bin_name(self.model, int(i))}."
             for i in np.flatnonzero(expected < -1e-9)
         ]
         for note in notes:
@@ -106,7 +106,7 @@ class Inference:
         return profiles.ranking(self.problem, self.fit())
 
     def impacts(self, groups: Mapping[str, Sequence[str]] | None = None) -> Impacts:
-        """The POI's uncertainty by group. `groups` lists names or wildcard patterns, and comes before the built-in ones."""
+        """The POI's uncertainty by group. `groups` lists names or patterns, and comes before the built-in ones."""
         return profiles.impacts(self.problem, self.fit(), groups or {})
 
     def _physical(self, upper: float = 0.0) -> Problem:

@@ -82,7 +82,7 @@ def _descend(likelihood: Likelihood, value: Value, low: Array, high: Array, tole
     for count in range(1, MAX_STEPS + 1):
         gradient, hessian = likelihood.derivatives(value, exact=exact)
         step, saddle = _bounded_step(value.x, gradient, hessian, low, high)
-        slope = gradient @ step
+        slope = float(gradient @ step)
         edm = -slope / 2
         if exact and edm < tolerance:
             ways = (

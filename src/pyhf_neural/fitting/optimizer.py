@@ -77,7 +77,8 @@ def _feasible(likelihood: Likelihood, model: pyhf.Model, x: Array, low: Array, h
         raise Infeasible("A shapesys parameter is fixed at or below 0, where its constraint is infinite.")
     expected = 0 if abs(first.means[index]) < NOTHING else first.means[index]
     raise Infeasible(
-        f"There are {likelihood.counts[index]:g} events in {bin_name(model, index)}, where the model predicts {expected:g}."
+        f"There are {likelihood.counts[index]:g} events in {bin_name(model, index)}, "
+        f"where the model predicts {expected:g}."
     )
 
 

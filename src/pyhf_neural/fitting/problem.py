@@ -27,7 +27,7 @@ class Problem:
     @classmethod
     def of(cls, workspace: pyhf.Workspace, channels: list[Json], config: Json, poi: str | None) -> Self:
         if any(m["type"] == "lumi" for channel in channels for s in channel["samples"] for m in s["modifiers"]):
-            lumi = next((parameter for parameter in config["parameters"] if parameter["name"] == "lumi"), {})
+            lumi: Json = next((parameter for parameter in config["parameters"] if parameter["name"] == "lumi"), {})
             if missing := {"auxdata", "sigmas", "inits", "bounds"} - set(lumi):
                 raise UserError(f"The measurement's 'lumi' parameter lacks {', '.join(sorted(missing))}.")
         try:
@@ -45,7 +45,7 @@ class Problem:
     def minimise(
         self, start: Array | None = None, fix: Mapping[int, float] | None = None, *, errors: bool = False
     ) -> OptimizeResult:
-        fixed = {index: self.start[index] for index in np.flatnonzero(self.fixed)} | dict(fix or {})
+        fixed = {index: self.start[index] for index in np.flatnonzero(self.fixed).tolist()} | dict(fix or {})
         start = self.start if start is None else start
         objective = pyhf.infer.mle.twice_nll
         return NewtonOptimizer().minimize(

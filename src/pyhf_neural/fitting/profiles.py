@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import OptimizeResult, brentq
 from scipy.special import chdtri
 
+from pyhf_neural.aliases import Json
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting.optimizer import prepare
 from pyhf_neural.fitting.problem import Problem
@@ -50,7 +51,7 @@ def scan(problem: Problem, best: FitResult, name: str, confidence: float, points
 def ranking(problem: Problem, best: FitResult) -> Ranking:
     poi, widths = best.index(best.poi), prepare(problem.model)[1].widths
 
-    def row(index: int) -> dict[str, object]:
+    def row(index: int) -> Json:
         name = best.names[index]
         value, uncertainty = best[name]
 
@@ -72,7 +73,7 @@ def ranking(problem: Problem, best: FitResult) -> Ranking:
     rows = [
         each for batch in parallel_map(lambda batch: list(map(row, batch)), batches, label="Ranking") for each in batch
     ]
-    return Ranking(best.poi, sorted(rows, key=lambda row: -np.abs(row["postfit"]).max()))  # type: ignore[call-overload]
+    return Ranking(best.poi, sorted(rows, key=lambda row: -np.abs(row["postfit"]).max()))
 
 
 def impacts(problem: Problem, best: FitResult, groups: Mapping[str, Sequence[str]]) -> Impacts:
@@ -102,7 +103,7 @@ def impacts(problem: Problem, best: FitResult, groups: Mapping[str, Sequence[str
 
     variances = {group: explained(members[group]) for group in patterns if group in members}
     variances["data statistics and free factors"] = best[best.poi].uncertainty ** 2 - explained(
-        sum(members.values(), [])
+        [index for group in members.values() for index in group]
     )
     return Impacts(
         best.poi, best[best.poi].uncertainty, {group: float(np.sqrt(max(each, 0))) for group, each in variances.items()}

@@ -65,7 +65,7 @@ class Rates:
         _check_supported(model)
         config = model.config
         self.size, self.bins = config.npars, config.nmaindata
-        cells, shifts, per_bin, linear, normsys = [], [], [], [], []
+        cells, shifts, per_bin, linear, normsys = (list[tuple[Any, ...]]() for _ in range(5))
         first_cell, placed = 0, dict.fromkeys(config.par_order, 0)
         for channel in sorted(model.spec["channels"], key=lambda channel: channel["name"]):
             bins = np.arange(self.bins)[config.channel_slices[channel["name"]]]

@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class FitResult(Result):
-    """`result["mu"]` is an Estimate. `pulls` has (value - centre) / width, and uncertainty / width, where constrained."""
+    """`result["mu"]` is an Estimate. `pulls` has each constrained parameter in units of its constraint."""
 
     poi: str
     names: list[str]
@@ -134,7 +134,7 @@ class Significance(Result):
 
 @dataclass(frozen=True, repr=False)
 class Ranking(Result):
-    """Each row has a `parameter`, its `value`, `uncertainty` and `pull`, and the POI's `prefit` and `postfit` shifts [down, up]."""
+    """Rows of `parameter`, `value`, `uncertainty`, `pull`, and the POI's `prefit` and `postfit` shifts [down, up]."""
 
     poi: str
     rows: list[Json]
@@ -164,7 +164,7 @@ class Impacts(Result):
 
 @dataclass(frozen=True, repr=False)
 class Yields(Result):
-    """By channel: `data` (None where blinded), and for `prefit` and `postfit` the `samples`, `total` and `uncertainty`."""
+    """By channel: `data` (None if blinded), and `prefit` and `postfit` with `samples`, `total` and `uncertainty`."""
 
     channels: dict[str, Json]
 

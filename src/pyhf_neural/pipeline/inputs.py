@@ -36,7 +36,8 @@ def simulated(analysis: Analysis, source: Source) -> Sample:
     """A simulated sample, scaled to the luminosity."""
     layout, settings = layout_of(analysis.layout), source.model_dump(include=set(Source.model_fields) - {"files"})
     settings |= {"tree": source.tree or analysis.tree or layout.tree, "weight": source.weight or layout.weight}
-    return Sample(source.files, **settings | {"scale": source.scale * analysis.luminosity})
+    settings["scale"] *= analysis.luminosity
+    return Sample(source.files, **settings)
 
 
 def observed(analysis: Analysis, source: Source) -> Sample:

@@ -35,7 +35,7 @@ def _closure(page: Page, side: Learned, path: Path) -> None:
     page.table(
         Table(
             "Training",
-            ["", ""],
+            ["quantity", "value"],
             [
                 (key.replace("_", " "), value)
                 for key, value in closure.training.items()
@@ -54,7 +54,7 @@ def _templates(page: Page, side: Learned) -> None:
             if variation.closure is None:
                 page.check(
                     False,
-                    f"{label} in {region}: closure is not tested, since no alternative sample has this region's branches.",
+                    f"{label} in {region}: closure is untested, with no alternative that has this region's branches.",
                 )
             else:
                 text = "{} in {}: the template closes with chi2/ndf {:.1f}/{}, p = {:.2g}."
@@ -73,7 +73,8 @@ def _templates(page: Page, side: Learned) -> None:
 
 
 def _spectrum(page: Page, analysis: Analysis, path: Path) -> None:
-    assert analysis.unfolding and analysis.unfolding.data
+    assert analysis.unfolding
+    assert analysis.unfolding.data
     spectrum, data = Spectrum.load(path), inputs.observed(analysis, analysis.unfolding.data)
     for note in spectrum.notes:
         page.check(False, note)
@@ -104,7 +105,7 @@ def _fit(page: Page, analysis: Analysis, place: str, files: Json) -> None:
     elif goodness["p_value"] is not None:
         page.check(
             goodness["p_value"] > POOR_FIT,
-            f"{poi}: goodness of fit has chi2/ndf {goodness['chi2']:.1f}/{goodness['ndf']}, p = {goodness['p_value']:.2g}.",
+            "{}: goodness of fit has chi2/ndf {chi2:.1f}/{ndf}, p = {p_value:.2g}.".format(poi, **goodness),
         )
     pulled = [
         f"'{key}' is pulled by {pull['value']:.1f} sigma."

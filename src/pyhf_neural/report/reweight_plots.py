@@ -46,7 +46,7 @@ def _grid(panels: list[Json], title: str) -> Figure:
         edges, target = np.array(panel["edges"]), np.array(panel["alternative"])
         widths, lines = np.diff(edges), []
         for (method, fit), colour in zip(panel["methods"].items(), (GREY, RED, BLUE), strict=True):
-            steps = {"drawstyle": "steps-post", "color": colour, "linewidth": 1}
+            steps: Json = {"drawstyle": "steps-post", "color": colour, "linewidth": 1}
             lines += top.plot(
                 edges, np.append(each := np.array(fit["values"]) / widths, each[-1]), label=text(method), **steps
             )

@@ -9,6 +9,7 @@ import matplotlib as mpl
 import mplhep
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.storage import atomic
@@ -29,7 +30,7 @@ STYLE = {
     "font.family": "sans-serif",
     "mathtext.fontset": "dejavusans",
     "axes.linewidth": 0.8,
-    "axes.prop_cycle": mpl.cycler(
+    "axes.prop_cycle": cycler(
         color=[BLUE, ORANGE, RED, GREY, PURPLE, "#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"]
     ),
     "savefig.bbox": None,

@@ -37,5 +37,7 @@ class Closure(Shown):
             [category, *(round(self.chi2_ndf(method, category), 2) for method in methods)]
             for category in self.categories
         ]
-        title = f"Mean chi2/ndf. A fresh classifier's AUC is {self.auc['before']:.3f} before and {self.auc['after']:.3f} after"
+        title = "Mean chi2/ndf. A fresh classifier's AUC is {before:.3f} before and {after:.3f} after".format(
+            **self.auc
+        )
         return Table(title, ["category", *methods], rows)

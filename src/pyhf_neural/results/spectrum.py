@@ -187,7 +187,7 @@ class Spectrum(Shown):
         if (sparse_bins := np.flatnonzero(self.entries < FEWEST_ENTRIES)).size:
             first = sparse_bins[0]
             raise UserError(
-                f"{len(sparse_bins)} bin(s) are too sparse for a Gaussian likelihood, such as {self.labels[first]} with "
+                f"{len(sparse_bins)} bin(s) are too sparse to be Gaussian, such as {self.labels[first]} with "
                 f"{self.entries[first]:.1f} effective entries. Each needs {FEWEST_ENTRIES}: use wider bins."
             )
         statistical = sum(self.sources[name] for name in ("data", "sampling", "background"))

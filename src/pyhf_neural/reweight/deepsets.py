@@ -134,7 +134,7 @@ class DeepSets(Learner):
         self.folds, self.calibrated = (2, False) if paper else (6, True)
         self.features = (PaperFeatures if paper else RichFeatures)(self.slots)
         self.per_object, self.per_event = Scaler(sizes[0]), Scaler(sizes[1])
-        self.known = nn.Buffer(torch.zeros(0, dtype=torch.int64))
+        self.known: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.int64))
         self.hardest = nn.Buffer(torch.zeros(3))
         self._build(repeats, seed=0)
 
@@ -220,7 +220,7 @@ class DeepSets(Learner):
         self.per_object, self.per_event = Scaler.learn(per_object, min_max=self.paper), Scaler.learn(per_event)
         features = [torch.cat(part) for part in zip(*across_cores(self._inputs, objects.split(BLOCK)), strict=True)]
 
-        # The smaller sample limits what can be learned: fewer events get less training, more regularisation and more members.
+        # The smaller sample sets what can be learned. Few events get less training, more penalty and more members.
         size = 2 / sum(1 / count for count in data.sizes)
         if self.paper:
             recipe = Recipe(steps or max(100, PAPER_EPOCHS * len(objects) // (4 * HALF_BATCH)), 1e-3, 0, 0, paper=True)

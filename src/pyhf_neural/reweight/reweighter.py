@@ -89,7 +89,7 @@ class Reweighter(Shown):
         ]
         return Table(
             f"Reweighter ({self.settings.method}, {self.settings.preset})" + ("" if rows else ", untrained"),
-            ["", ""],
+            ["quantity", "value"],
             rows,
         )
 
@@ -163,7 +163,7 @@ class Reweighter(Shown):
         if summary["uncovered_fraction"] > 0.01:
             notes.append(
                 f"{summary['uncovered_fraction']:.1%} of the alternative lies where the nominal sample has no events, "
-                f"and no factor can reach it. The reweighted sample keeps {summary['effective_fraction']:.1%} of its effective size."
+                f"and no factor can reach it. The effective size falls to {summary['effective_fraction']:.1%}."
             )
         return notes
 
@@ -232,7 +232,7 @@ class Reweighter(Shown):
         observables: Sequence[str] = (),
         categories: Mapping[str, str] | None = None,
     ) -> Closure:
-        """Compare every input and the given observables, in all events, by object count, and in the given categories."""
+        """Compare every input and the given observables, overall, by object count and in the given categories."""
         factors, learner, cuts = Factors(self.ratio), self.ratio.learner, dict(categories or {})
 
         def columns(chunk: Chunk) -> tuple[Array, ...]:

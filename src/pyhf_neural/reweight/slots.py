@@ -36,7 +36,9 @@ class Collection(Settings):
         slots = min(counts.max(), spec.max or max(1, np.ceil(np.quantile(counts, KEPT_WHOLE))))
         extras = np.concatenate([table[table[..., 0] > 0][:, 4:] for table in tables])
         seen = [np.unique(column) for column in extras.T]
-        levels = [v.tolist() if len(v) <= MAX_LEVELS and (v == np.round(v)).all() else [] for v in seen]
+        levels: list[list[float]] = [
+            v.tolist() if len(v) <= MAX_LEVELS and (v == np.round(v)).all() else [] for v in seen
+        ]
         return cls(name=name, spec=spec, slots=int(slots), levels=levels)
 
 

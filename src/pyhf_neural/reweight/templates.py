@@ -29,7 +29,7 @@ def _sums(ratio: Ratio, templates: Sequence[Template], chunk: Chunk) -> list[Arr
     """The number outside the training range, then per template: sums (6, bins) and their gradients."""
     indices = np.array([template.binning.index(chunk) for template in templates])
     sizes = np.array([len(template.binning.axis) for template in templates])
-    used = (indices < sizes[:, None]).any(axis=0)
+    used = np.asarray((indices < sizes[:, None]).any(axis=0))
     chunk, indices = chunk.where(used), indices[:, used]
     affected = np.array([chunk.passes(template.category) for template in templates]) & (indices < sizes[:, None])
     inputs = ratio.learner.read(chunk)

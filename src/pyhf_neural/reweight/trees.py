@@ -42,7 +42,7 @@ class Trees(Learner):
     def __init__(self, observables: list[str], event: str | None, signed: bool = False) -> None:
         super().__init__()
         self.observables, self.event, self.signed = observables, event, signed
-        self.trees = nn.Buffer(torch.zeros(0, dtype=torch.float64))
+        self.trees: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.float64))
         self.scaler = Scaler(0)
 
     def header(self) -> Json:

@@ -87,7 +87,7 @@ class Measurement:
             joins.append(joining)
             if observable.size < asked.size:
                 notes.append(
-                    f"Sparse bins of '{name}' were merged, from {asked.size} to {observable.size}, so that each is Gaussian."
+                    f"Sparse bins of '{name}' were merged, from {asked.size} to {observable.size}, to be Gaussian."
                 )
                 log.warning("%s", notes[-1])
         joining = linalg.block_diag(*joins)

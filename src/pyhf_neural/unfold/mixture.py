@@ -14,7 +14,7 @@ PSEUDO_COUNTS = 30.0
 
 
 def responses_differ(quantities: list[tuple[Array, Array, Array, Array]]) -> bool:
-    """Whether the mean of any quantity, given as (values, cell, process, weight), depends on the process within cells."""
+    """Whether any quantity's mean depends on the process within cells. Each is (values, cell, process, weight)."""
     for values, cell, process, weight in quantities:
         shape = (cell.max() + 1, process.max() + 1)
         index, mean = (

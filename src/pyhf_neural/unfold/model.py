@@ -99,7 +99,7 @@ class Model(nn.Module):
         if moments.outside > 0.5:
             raise UserError(
                 f"{moments.outside:.0%} of the objects lie outside the training range. Their mean {name} is "
-                f"{moments.six[0]:.4g}, and the training's {self.six_centre[0]:.4g}. Is one in MeV and the other in GeV?"
+                f"{moments.six[0]:.4g}, and the training's {self.six_centre[0]:.4g}. Is one of them in MeV?"
             )
         if self.settings.conditioning == "six" and moments.effective < FEWEST_FOR_SIX:
             raise UserError(f"Six moments need {FEWEST_FOR_SIX} objects or more, not {moments.effective:.0f}.")

@@ -120,7 +120,8 @@ def _match(response: sparse.csr_array, simulated: Array, offset: Array, counts: 
 class Prior:
     """`tables` hold log w: one row of the first coordinate, then it against each of the other `axes`.
 
-    `shares` is the mixture of processes that w reweights. `modes` are the one-sigma changes of log w along the first coordinate that the data leave open.
+    `shares` is the mixture of processes that w reweights. `modes` are the one-sigma changes of log w
+    along the first coordinate that the data leave open.
     """
 
     grid: Grid

@@ -48,7 +48,7 @@ def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) 
         _subdivided(axis, values, parts, QUANTILES if single else 15)
         for axis, values in zip(observable.axes, found, strict=True)
     ]
-    classes = []
+    classes: list[Axis] = []
     for name, kind in [] if observable.per_event else kinds.items():
         text = f"{name} / {names[0]}" if kind == "mass" else "abs(eta)" if name == "eta" else name
         if kind != "angle" and not {name, text} & set(observable.expressions) and len(classes) < (3 if single else 1):
@@ -73,7 +73,9 @@ class Sums(NamedTuple):
     seen: float
 
 
-def _block(counter: Counter, prior: Prior, cells: Sequence[Cells], mixing: Array, seed: int, job: tuple[Pairs, int]) -> Sums:
+def _block(
+    counter: Counter, prior: Prior, cells: Sequence[Cells], mixing: Array, seed: int, job: tuple[Pairs, int]
+) -> Sums:
     pairs, first_row = job
     model, names = counter.model, list(counter.model.settings.kinds)
     event, seen, real = pairs.event - pairs.event[0], ~pairs.miss, ~pairs.fake
@@ -99,7 +101,9 @@ def _block(counter: Counter, prior: Prior, cells: Sequence[Cells], mixing: Array
         unfolded.append(_grouping(unit, len(sizes)) @ rows)
         migration.append(_grouping(unit_cell, size) @ rows)
         truth.append(sparse.csr_array((share, (event, cell)), shape=(len(sizes), size)))
-        along.append(sparse.csr_array((share, (cell, prior.grid.bins(points, 0, PRIOR_CELLS))), shape=(size, PRIOR_CELLS)))
+        along.append(
+            sparse.csr_array((share, (cell, prior.grid.bins(points, 0, PRIOR_CELLS))), shape=(size, PRIOR_CELLS))
+        )
     both, process = sparse.hstack([*unfolded, *truth], format="csr"), pairs.process[np.cumsum(sizes) - 1]
     unmixed = sparse.diags_array(1 / mixing[process]) @ both
     return Sums(
@@ -175,16 +179,24 @@ def simulate(counter: Counter, pairs: Pairs, seed: int) -> tuple[list[Response],
     for observable, each in zip(counter.observables, cells, strict=True):
         here = slice(cell_start, cell_start := cell_start + prod(each.shape))
         migration = scale * sums.migration[here, bin_start : (bin_start := bin_start + observable.size)].toarray().T
-        filled, squares = (part[here].reshape(each.shape) for part in (truth, scale**2 * sums.squares.diagonal()[bins:]))
-        responses.append(Response(observable, each, _matrix(migration.reshape(-1, *each.shape), filled, squares), filled))
+        filled, squares = (
+            part[here].reshape(each.shape) for part in (truth, scale**2 * sums.squares.diagonal()[bins:])
+        )
+        responses.append(
+            Response(observable, each, _matrix(migration.reshape(-1, *each.shape), filled, squares), filled)
+        )
 
     matrix = linalg.block_diag(*(r.matrix.reshape(len(r.matrix), -1) for r in responses))
     binning = linalg.block_diag(*(np.repeat(r.membership, r.cells.shape[1], axis=1) for r in responses))
     residual = np.hstack([np.eye(bins), -matrix])
     training, noise = (residual @ (squares @ residual.T) for squares in (scale**2 * sums.squares, sums.unmixed_squares))
-    process = _between_processes(sums.by_process @ residual.T, sums.by_process[:, :bins], noise) * np.outer(total, total)
+    process = _between_processes(sums.by_process @ residual.T, sums.by_process[:, :bins], noise) * np.outer(
+        total, total
+    )
     # What the data leave open in the prior, less what reaches the frozen counts; and the simulation's non-closure.
     changes = scale * (sums.along @ prior.modes.reshape(PRIOR_CELLS, -1, prior.modes.shape[1]).mean(axis=1))
     true, passed, gap = binning @ changes, matrix @ changes, (matrix - binning) @ truth
-    open_part = _positive_part(true @ true.T - passed @ passed.T, np.sqrt(abs(total) + 1e-9 * abs(total).max() + 1e-300))
+    open_part = _positive_part(
+        true @ true.T - passed @ passed.T, np.sqrt(abs(total) + 1e-9 * abs(total).max() + 1e-300)
+    )
     return responses, {"training": training, "process": process, "prior": open_part + np.outer(gap, gap)}

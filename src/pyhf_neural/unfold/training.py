@@ -46,8 +46,8 @@ def _learn_corrections(
     vectors, weight = conditioning.vector, pairs.weight[:, None]
     if model.fakes is not None:
         columns = (pairs.reco[:, None], vectors, weight * real[:, None], weight * ~real[:, None])
-        reco, vector, above, below = (tensor(column[seen]) for column in columns)
-        model.fakes.learn(reco, vector, above, below, rng)
+        reco, vector, if_real, if_fake = (tensor(column[seen]) for column in columns)
+        model.fakes.learn(reco, vector, if_real, if_fake, rng)
     # The paper's sampler is too slow to draw every pair. Its true pairs stand in, which gives the plain efficiency.
     rows = np.flatnonzero(pairs.fake if model.settings.preset == "paper" else seen)
     drawn = model.draw(pairs.reco[rows], rows, replace(conditioning, vector=vectors[rows]), 1, seed)
@@ -86,7 +86,7 @@ def learn_model(pairs: Pairs, settings: UnfolderSettings, seed: int) -> tuple[Mo
     matched = pairs[seen & real]
     if len(matched) < FEWEST_PAIRS or len(np.unique(matched.process)) <= pairs.process.max():
         raise UserError(
-            f"{len(matched)} truth objects have a reco partner. Training needs {FEWEST_PAIRS}, and some in every process. "
+            f"{len(matched)} truth objects have a reco partner. Training needs {FEWEST_PAIRS}, from all processes. "
             f"There are {pairs.fake.sum()} fakes and {pairs.miss.sum()} misses: check the matching."
         )
     width = 128 if len(matched) > 200_000 else 64 if len(matched) > 20_000 else 32

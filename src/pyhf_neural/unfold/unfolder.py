@@ -17,11 +17,13 @@ from pyhf_neural.events.jets import MAX_SLOTS, Jets, Side, columns
 from pyhf_neural.events.sample import Chunk, Sample, as_sample
 from pyhf_neural.learning.modelfile import load_model, restore, save_model, state_of
 from pyhf_neural.learning.training import device, seeded
+from pyhf_neural.parallel import portable
 from pyhf_neural.results.response import Observable
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.unfold.counting import Counter
 from pyhf_neural.unfold.measurement import Measurement
 from pyhf_neural.unfold.model import Conditioning, Model
+from pyhf_neural.unfold.moments import Moments
 from pyhf_neural.unfold.pairs import Pairs, read_pairs
 from pyhf_neural.unfold.training import learn_model
 
@@ -50,16 +52,18 @@ class Unfolder:
         state = f"trained on {len(self.pairs):,} objects" if self._trained else "untrained"
         return f"Unfolder({', '.join(self.settings.kinds)}; {self.settings.preset} preset; {state})"
 
-    @property
-    def model(self) -> Model:
+    def _state(self) -> tuple[Model, Pairs]:
         if self._trained is None:
             raise UserError("This Unfolder is not trained. Call fit(), or use Unfolder.load().")
-        return self._trained[0]
+        return self._trained
+
+    @property
+    def model(self) -> Model:
+        return self._state()[0]
 
     @property
     def pairs(self) -> Pairs:
-        assert self.model is not None and self._trained is not None
-        return self._trained[1]
+        return self._state()[1]
 
     def sample(self, events: Any, *, tree: str | None = None, weight: str | None = None) -> Sample:
         """Events in the training's layout. Recorded data have no generator weight, and then count once each."""
@@ -109,7 +113,7 @@ class Unfolder:
 
     def condition(self, data: Any, *, background: Sequence[Any] = ()) -> Conditioning:
         """The moments of a whole data set, less its backgrounds. `concerns` lists how it is unlike the training."""
-        parts = []
+        parts: list[Moments] = []
         for sample in self._signed(data, background):
             side = self.reco(sample)
             parts += sample.map(partial(_moments, self.model, side), side.expressions, label="Taking moments")
@@ -133,14 +137,16 @@ class Unfolder:
         sample = self.sample(data)
         side = self.reco(sample)
         job = partial(_unfolded, self.model, side, conditioning or self.condition(sample), draws, seed)
-        for parts in sample.map(job, side.expressions, label="Unfolding"):
+        for parts in sample.map(portable(job), side.expressions, label="Unfolding"):
             yield from parts
 
     def unfold(
         self, data: Any, *, draws: int = 8, seed: int = 0, conditioning: Conditioning | None = None
     ) -> dict[str, Array]:
-        """Columns with one row per draw: `entry`, `weight` and the features. The weights sum to the truth-level yield."""
+        """One row per draw, of `entry`, `weight` and the features. The weights sum to the truth-level yield."""
         parts = list(self.chunks(data, draws=draws, seed=seed, conditioning=conditioning))
+        if not parts:
+            raise UserError(f"{self.sample(data)} has no reco object.")
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def spectrum(
@@ -176,21 +182,21 @@ class Unfolder:
         return replace(spectrum, tree=self.tree, provenance=provenance)
 
 
-def _moments(model: Model, side: Side, chunk: Chunk) -> Any:
+def _moments(model: Model, side: Side, chunk: Chunk) -> Moments:
     jets = side.jets([], chunk)
     return model.moments(jets.values, jets.weight)
 
 
 def _unfolded(
     model: Model, side: Side, conditioning: Conditioning, draws: int, seed: int, chunk: Chunk
-) -> list[dict[str, Array]]:
-    jets = side.jets([], chunk)
-    drawn = model.draw(jets.values, jets.key, conditioning, draws, seed)
-    features = columns(drawn.values.reshape(-1, jets.values.shape[1]), list(side.settings.kinds))
-    return [
-        {
+) -> Iterator[dict[str, Array]]:
+    found, step = side.jets([], chunk), DRAWS_IN_MEMORY // draws
+    for start in range(0, len(found), step):
+        jets = found[start : start + step]
+        drawn = model.draw(jets.values, jets.key, conditioning, draws, seed)
+        features = columns(drawn.values.reshape(-1, jets.values.shape[1]), list(side.settings.kinds))
+        yield {
             "entry": np.repeat(jets.key // MAX_SLOTS, draws),
             "weight": (jets.weight[:, None] * drawn.weights).ravel(),
             **features,
         }
-    ]

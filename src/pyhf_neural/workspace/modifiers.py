@@ -75,12 +75,10 @@ def attach(spec: Json, sample: Json, modifiers: list[Json], *, replace: bool = F
 
 
 def split(name: str, nominal: Array, up: Array, down: Array | None) -> list[Json]:
-    """A normsys for the yield and a histosys for the shape, as cabinetry writes them. Without `down`, `up` is mirrored."""
-    for side in filter(lambda side: side is not None, (nominal, up, down)):
-        if np.sum(side) <= 0:
-            raise UserError(
-                f"its {'nominal' if side is nominal else 'varied'} yields add up to {np.sum(side):g}, which is not positive."
-            )
+    """A normsys for the yield and a histosys for the shape, as cabinetry has. Without `down`, `up` is mirrored."""
+    for label, side in (("nominal", nominal), ("varied", up), ("varied", down)):
+        if side is not None and side.sum() <= 0:
+            raise UserError(f"its {label} yields add up to {side.sum():g}, which is not positive.")
     hi = float(up.sum() / nominal.sum())
     # 2 - hi would reach 0, so from 1.9 on the mirror falls as 1 / hi.
     lo = float(down.sum() / nominal.sum()) if down is not None else 2 - hi if hi < 1.9 else 0.1 * 1.9 / hi
@@ -162,9 +160,14 @@ class Injection:
         with about(f"Systematic '{name}' on sample '{self.sample}' in channel '{channel}'"):
             if not nominal.any() and not target.any():
                 return self._note(name, channel, "skipped", "the sample has no events here.")
-            self._add(name, channel, _template(up, target, self.effect), down and _template(down, target, self.effect))
+            self._add(
+                name,
+                channel,
+                _template(up, target, self.effect),
+                None if down is None else _template(down, target, self.effect),
+            )
             if (gap := abs(target - nominal).max() / abs(nominal).max()) > 1e-3:
-                detail = f"the workspace's yields differ from the events' by up to {gap:.1%} of the largest bin, so the ratio is carried over."
+                detail = f"the workspace's yields differ from the events' by up to {gap:.1%}. The ratio is carried."
                 self._note(name, channel, "carried", detail)
             if (undefined := np.flatnonzero((nominal * yields(up.varied) <= 0) & (target != 0))).size:
                 self._note(
@@ -177,7 +180,7 @@ class Injection:
                 if side is not None and side.closure is not None and side.nonclosure is not None:
                     extra = f"{name}_nonclosure{suffix}_{channel}"
                     self._add_shift(extra, channel, side, side.nonclosure)
-                    detail = "closure fails (chi2/ndf {:.1f}/{}, p = {:.2g}), so the significant difference is a nuisance parameter."
+                    detail = "closure fails (chi2/ndf {:.1f}/{}, p = {:.2g}), so the excess is a nuisance parameter."
                     self._note(extra, channel, "nonclosure", detail.format(*side.closure))
         return None
 
@@ -217,7 +220,10 @@ def add_variation(
     """
     if not isinstance(variation, Mapping) and channel is None:
         raise UserError("Say which channel the variation belongs to.")
-    ups, downs = (each if isinstance(each, Mapping) else {str(channel): each} for each in (variation, down))
+    ups = variation if isinstance(variation, Mapping) else {str(channel): variation}
+    downs = down if isinstance(down, Mapping) else {str(channel): down}
+    if down is not None and set(downs) != set(ups):
+        raise UserError("The down side needs a variation for just the channels that the up side has.")
     injection = Injection(editable(workspace), sample, effect=effect, prune=prune, replace=replace)
     for each, up in ups.items():
         injection.variation(name, each, up, downs.get(each), nonclosure=nonclosure)
