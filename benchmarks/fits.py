@@ -33,7 +33,9 @@ def problem(name):
         workspace = pn.load_workspace(
             json.loads(sbottom()[f"{name.split('/')[0]}/BkgOnly.json"]), [json.loads(sbottom()[name])]
         )
-    model = workspace.model(validate=False)
+    # One patch removes the signal region, and the POI with it.
+    poi = workspace.get_measurement()["config"]["poi"]
+    model = workspace.model(validate=False, poi_name=poi if poi in dict(workspace.modifiers) else None)
     return workspace.data(model), model
 
 
