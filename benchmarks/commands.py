@@ -1,7 +1,7 @@
 """Each command's time and peak memory at two sizes, streaming of 20 million rows, and resuming after a kill."""
 
 import json
-import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import toys
 from common import show
 
-COMMAND = [sys.executable, "-m", "pyhf_neural"]
+COMMAND = [sys.executable, "-X", "importtime", "-m", "pyhf_neural"]
 ANALYSIS = """\
 objects: {jet: {prefix: Jet}}
 regions:
@@ -51,8 +51,10 @@ def measured(line, folder):
         check=False,
     )
     if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 1e6
+        sys.exit(done.stderr[-2000:])
+    seconds = time.perf_counter() - start
+    imports = sum(map(int, re.findall(r"^import time: +(\d+)", done.stderr, re.MULTILINE))) / 1e6
+    return seconds, int(done.stdout.split()[-1]) / 1e6, seconds - imports
 
 
 def _inputs(folder, scale, options=""):
@@ -86,8 +88,8 @@ def table():
         with tempfile.TemporaryDirectory() as folder:
             _inputs(Path(folder), scale)
             for name, arguments in lines.items():
-                seconds, memory = measured(f"{name.split(',')[0]} {arguments}", folder)
-                rows[name] |= {f"{scale}x s": seconds, f"{scale}x GB": memory}
+                seconds, memory, call = measured(f"{name.split(',')[0]} {arguments}", folder)
+                rows[name] |= {f"{scale}x s": seconds, f"{scale}x less imports": call, f"{scale}x GB": memory}
     show("1x: 3,000 + 3,000 events, 10,000 jets, 20 bins with 29 parameters", list(rows.values()))
 
 
@@ -105,7 +107,7 @@ def streaming():
     with tempfile.TemporaryDirectory() as folder:
         _inputs(Path(folder), 1)
         measured("reweight train analysis.yml -o reweighter", folder)
-        os.symlink(common.MODELS / "jets", Path(folder) / "unfolder")  # noqa: PTH211
+        (Path(folder) / "unfolder").symlink_to(common.MODELS / "jets")
         for kind, table in tables.items():
             for millions in (2, 20):
                 with pq.ParquetWriter(
@@ -113,7 +115,7 @@ def streaming():
                 ) as writer:
                     for _ in range(millions):
                         writer.write_table(table)
-                seconds, memory = measured(
+                seconds, memory, _ = measured(
                     f"{kind} apply {kind}er big.parquet -o out.parquet" + " --draws 1" * (kind == "unfold"), folder
                 )
                 rows.append(

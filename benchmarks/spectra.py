@@ -110,6 +110,25 @@ def likelihood():
     show("pyhf's likelihood on our JSON, less the direct multivariate Gaussian", rows)
 
 
+def _reco_edges(background, edges):
+    """Detector-level bins that hold the same shares of the background as the truth-level ones."""
+    matched = np.isfinite(background["truth_pt"] + background["reco_pt"])
+    shares = (background["truth_pt"][matched, None] < edges[1:-1]).mean(axis=0)
+    return [0, *np.quantile(background["reco_pt"][matched], shares), 5000]
+
+
+def reco_by_event(case, mu):
+    """The expected detector-level uncertainty when an event's jets are correlated, which a Poisson fit ignores."""
+    pools, covariance = [_file(case, name) for name in CASES[case][:2]], 0
+    for pool, rows, strength in zip(pools, CASES[case][2:], (1, mu), strict=True):
+        events = np.arange(pool["event"].max() + 2)
+        counts = np.histogram2d(pool["event"], pool["reco_pt"], [events, _reco_edges(pools[0], EDGES)])[0]
+        scale = rows / len(pool["event"])
+        covariance += counts.T @ counts * strength * scale * (1 + strength * scale)
+    signal = scale * counts.sum(axis=0)
+    return (signal @ np.linalg.solve(covariance, signal)) ** -0.5
+
+
 def experiment(model, data, background, signal, edges, seed, conditioning=None):
     """mu, its uncertainty and profile interval, the uncertainty of a detector-level fit, and the number of bins.
 
@@ -128,10 +147,7 @@ def experiment(model, data, background, signal, edges, seed, conditioning=None):
     inference = pn.Inference(workspace_of(spectrum, *truth))
     estimate, interval = inference.fit()["mu"], inference.scan(points=2).interval
 
-    # The detector-level bins hold the same shares of the background as the truth-level ones.
-    matched = np.isfinite(background[0]["truth_pt"] + background[0]["reco_pt"])
-    shares = (background[0]["truth_pt"][matched, None] < edges[1:-1]).mean(axis=0)
-    axis = hist.axis.Variable([0, *np.quantile(background[0]["reco_pt"][matched], shares), 5000])
+    axis = hist.axis.Variable(_reco_edges(background[0], edges))
 
     def filled(columns, scale):
         return hist.Hist(axis, storage="weight").fill(columns["reco_pt"], weight=scale)
@@ -196,9 +212,10 @@ def pulls(repeats=500, studies=(("jets", 1, 5), ("delphes", 1, 10), ("jets", 0, 
         for case, mu, sharing in studies:
             groups = [range(start, start + sharing) for start in range(0, repeats, sharing)]
             results = [each for group in pool.map(partial(_group, case, mu), groups) for each in group]
+            row = {"detector": case, "mu": mu, "per A": sharing, **summary(results, mu)}
             show(
                 f"{repeats} pseudo-experiments",
-                [{"detector": case, "mu": mu, "per A": sharing, **summary(results, mu)}],
+                [row | {"over reco's by event": row["sigma"] / reco_by_event(case, mu)}],
             )
 
 

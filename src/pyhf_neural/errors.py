@@ -20,7 +20,7 @@ def unknown(kind: str, name: str, known: Iterable[str], where: str = "") -> User
     else:
         shown = list(options.values())
         hint = f" Known: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else ''}." if shown else ""
-    return UserError(f"Unknown {kind} '{name}'{f' in {where}' if where else ''}.{hint}")
+    return UserError(f"Unknown {kind} {name!r}{f' in {where}' if where else ''}.{hint}")
 
 
 @contextmanager

@@ -76,6 +76,16 @@ def test_flat_direction_is_named():
         pn.fit(spec)
 
 
+def test_factor_of_an_empty_sample():
+    spec = copy.deepcopy(dict(counting(130)))
+    spec["channels"][0]["samples"].append(
+        {"name": "empty", "data": [0], "modifiers": [{"name": "idle", "type": "normfactor", "data": None}]}
+    )
+    result = pn.fit(spec)
+    assert result["mu"] == pytest.approx((3, np.sqrt(130) / 10), rel=1e-4)
+    assert "'idle' has no effect" in result.notes[0]
+
+
 def test_toys_asimov_and_goodness_of_fit(rng):
     spec = toys.workspace(rng, bins=6, every_type=False)
     inference = pn.Inference(spec)

@@ -7,6 +7,7 @@ import toys
 from helpers import expected, histogram
 
 import pyhf_neural as pn
+from pyhf_neural.unfold.simulation import _between_processes
 
 EDGES = [20, 28, 38, 50, 70, 100, 130, 160, 250]
 AXIS = hist.axis.Variable(EDGES, name="pt")
@@ -141,6 +142,16 @@ def test_several_spectra_in_two_dimensions_and_per_event(unfolder, rng):
     normalised = spectrum.normalised()
     assert normalised.hist("phi").values().sum() == pytest.approx(1)
     np.testing.assert_allclose(normalised.covariance[:, normalised.slices["phi"]].sum(axis=1), 0, atol=1e-12)
+
+
+def test_spread_between_processes(rng):
+    noise, unfolded = 100.0 * np.eye(3), np.full((40, 3), 1000.0)
+    alike = rng.normal(0, np.sqrt(100 / 40), (40, 3))
+    assert np.trace(_between_processes(alike, unfolded, noise)) < 1e-5
+    biases = rng.normal(0, 0.05, (40, 1))
+    np.testing.assert_allclose(
+        _between_processes(alike + biases * unfolded, unfolded, noise), (biases**2).mean(), rtol=0.05
+    )
 
 
 def test_sparse_bins_are_merged_or_refused(unfolder, data, predictions):

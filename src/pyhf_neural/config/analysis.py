@@ -200,5 +200,6 @@ class Analysis(Settings):
 
 def load_analysis(path: PathLike) -> Analysis:
     """Paths inside are relative to the file."""
+    content = read_yaml(Path(path))
     with about(path):
-        return Analysis.parse(read_yaml(Path(path)), folder=Path(path).absolute().parent)
+        return Analysis.parse(content, folder=Path(path).absolute().parent)

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from pyhf_neural.errors import UserError, reading
+from pyhf_neural.errors import UserError, about, reading
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
@@ -51,7 +51,7 @@ def _check(root: yaml.Node) -> None:
 
 
 def read_yaml(path: Path) -> Any:
-    with reading(path):
+    with reading(path), about(path):
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"it is larger than {MAX_BYTES} bytes.")
         loader = _Loader(path.read_bytes())

@@ -71,6 +71,8 @@ class Inference:
             f"'{names[i]}' ends on its bound, {x[i]:g}, so its uncertainty is only indicative."
             for i in np.flatnonzero(result.at_bound)
         ]
+        idle = np.flatnonzero((result.unc == 0) & ~problem.fixed & ~result.at_bound)
+        notes += [f"'{names[i]}' has no effect on the likelihood, so it has no value or uncertainty." for i in idle]
         expected = np.asarray(self.model.expected_actualdata(x))
         notes += [
             f"The best fit expects {expected[i]:.3g} events in {bin_name(self.model, int(i))}."
@@ -91,6 +93,7 @@ class Inference:
         ndf = int(
             ((abs(expected) > 1e-30) | (problem.data[: config.nmaindata] > 0)).sum()
             - (~problem.fixed & (constraints.widths == 0)).sum()
+            + len(idle)
         )
         chi2 = max(float(result.deviance), 0.0)
         goodness = {"chi2": chi2, "ndf": ndf, "p_value": float(chdtrc(ndf, chi2)) if ndf > 0 else None}

@@ -11,6 +11,7 @@ import pyhf
 from scipy.optimize import OptimizeResult
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.covariance import correlation
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting.likelihood import NOTHING, Constraints, Likelihood, Value
 from pyhf_neural.fitting.newton import FLAT, eigen, minimise
@@ -46,9 +47,11 @@ def bin_name(model: pyhf.Model, index: int) -> str:
     return f"bin {index - bins.start} of channel '{channel}'"
 
 
-def covariance(likelihood: Likelihood, x: Array, free: Array, names: Sequence[str], held: Array) -> Array:
+def covariance(likelihood: Likelihood, x: Array, free: Array, config: Any, held: Array) -> Array:
     """Twice the inverse of the full Hessian. Where that isn't positive, parameters `held` by a bound count as fixed."""
     hessian = likelihood.derivatives(likelihood.at(x))[1]
+    # A nuisance parameter that changes nothing, such as the factor of an empty sample, is no reason to fail.
+    free = free & ((abs(hessian.diagonal()) > 1e-40) | (np.arange(len(x)) == config.poi_index))
     for index in (np.flatnonzero(free), np.flatnonzero(free & ~held)):
         result = np.zeros_like(hessian)
         if not len(index):
@@ -59,7 +62,7 @@ def covariance(likelihood: Likelihood, x: Array, free: Array, names: Sequence[st
             result[np.ix_(index, index)] = 2 * (vectors / values) @ vectors.T
             return result
     share = abs(vectors[:, 0]) * np.sqrt(abs(part.diagonal()) + 1e-40)
-    culprits = ", ".join(f"'{names[i]}'" for i in index[share > 0.2 * share.max()][:6])
+    culprits = ", ".join(f"'{config.par_names[i]}'" for i in index[share > 0.2 * share.max()][:6])
     raise FitError(f"The data don't determine {culprits}: the likelihood is flat along them. Fix or constrain one.")
 
 
@@ -167,10 +170,9 @@ class NewtonOptimizer:
             message="Converged.", deviance=minimum.value.deviance, at_bound=((x == low) | (x == high)) & (low < high)
         )
         if errors:
-            result.cov = covariance(likelihood, x, low < high, model.config.par_names, result.at_bound)
+            result.cov = covariance(likelihood, x, low < high, model.config, result.at_bound)
             result.unc = np.sqrt(result.cov.diagonal())
-            scale = np.where(result.unc > 0, result.unc, 1)
-            result.corr = result.cov / scale / scale[:, None]
+            result.corr = correlation(result.cov)
         return result
 
 

@@ -117,7 +117,7 @@ class Rates:
 
     def _index(self) -> None:
         """Flat positions of each local entry (a histosys shift or a bin's own factor) in the matrices it adds to."""
-        cell = self.local_cell = np.concatenate([self.shift_cell, self.own_cell])
+        cell = np.concatenate([self.shift_cell, self.own_cell])
         parameter = np.concatenate([self.shift_parameter, self.own_parameter])
         self.local_bin = self.bin[cell]
         self.in_jacobian = self.local_bin * self.size + parameter

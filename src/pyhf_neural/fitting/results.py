@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyhf_neural.aliases import Array, Json, PathLike
+from pyhf_neural.covariance import correlation
 from pyhf_neural.display import Shown, Table
 from pyhf_neural.errors import unknown
 from pyhf_neural.storage import write_json
@@ -47,8 +48,7 @@ class FitResult(Result):
 
     @property
     def correlation(self) -> Array:
-        scale = np.where(self.uncertainties > 0, self.uncertainties, 1)
-        return self.covariance / scale / scale[:, None]
+        return correlation(self.covariance)
 
     def index(self, name: str) -> int:
         if name not in self.names:

@@ -11,6 +11,7 @@ from scipy import linalg, sparse
 from pyhf_neural.aliases import Array, Json, PathLike
 from pyhf_neural.config.objects import ObjectSpec
 from pyhf_neural.config.unfolding import FOUR_VECTOR, Feature, UnfolderSettings
+from pyhf_neural.covariance import correlation
 from pyhf_neural.display import Shown, Table
 from pyhf_neural.errors import UserError, reading, unknown
 from pyhf_neural.events.histograms import make_axis, variances
@@ -86,8 +87,7 @@ class Spectrum(Shown):
 
     @property
     def correlation(self) -> Array:
-        scale = np.where(self.uncertainties > 0, self.uncertainties, 1)
-        return self.covariance / scale / scale[:, None]
+        return correlation(self.covariance)
 
     @property
     def slices(self) -> dict[str, slice]:
@@ -192,7 +192,7 @@ class Spectrum(Shown):
             )
         statistical = sum(self.sources[name] for name in ("data", "sampling", "background"))
         width = np.sqrt(np.diagonal(statistical))
-        _, order, rank, _ = linalg.lapack.dpstrf(statistical / width / width[:, None], tol=REDUNDANT)
+        _, order, rank, _ = linalg.lapack.dpstrf(correlation(statistical), tol=REDUNDANT)
         bins = np.sort(order[:rank] - 1)
         counts = np.maximum(self.values + self.offset, 4 * width)
         ratio = (self.encoded_covariance / np.sqrt(np.outer(counts, counts)))[np.ix_(bins, bins)]

@@ -112,10 +112,10 @@ class Reweighter(Shown):
         ]
         weights = [np.concatenate([np.zeros(0), *(weight for _, weight in parts)]) for parts in chunks]
         for sample, weight in zip(samples, weights, strict=True):
-            if weight.sum() <= 0 or _effective(weight) < FEWEST_EVENTS:
+            if (effective := _effective(weight) if weight.sum() > 0 else 0) < FEWEST_EVENTS:
                 raise UserError(
-                    f"{sample} has {len(weight)} events whose weights add up to {weight.sum():g}. Training needs "
-                    f"a positive sum, worth at least {FEWEST_EVENTS} unweighted events."
+                    f"{sample} has {len(weight)} events, which with their weights count as {effective:.0f}. "
+                    f"Training needs at least {FEWEST_EVENTS}."
                 )
         tables: list[list[Any]] = [[table for table, _ in parts] for parts in chunks]
         if self.settings.method == "dsnn":

@@ -16,8 +16,8 @@ def _tail(x: Tensor) -> Tensor:
 
 
 def _asinh(x: Tensor) -> Tensor:
-    # Several times faster than torch.asinh, which has no vectorised kernel.
-    return x.sign() * (x.abs() + (x * x + 1).sqrt()).log() if not x.requires_grad else x.asinh()
+    # torch.asinh has no vectorised kernel, but only it has the right gradient at 0.
+    return x.asinh() if x.requires_grad else x.sign() * (x.abs() + (x * x + 1).sqrt()).log()
 
 
 def _sinh(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.covariance import correlation, widths
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.jets import Jets
 from pyhf_neural.results.response import Axis, Observable
@@ -46,8 +47,7 @@ def _merged(observable: Observable, values: Array, squares: Array) -> tuple[Obse
 def _offset(tallies: Sequence[Tally], joining: Array, covariance: Array) -> Array:
     """A bin that fluctuates down gets a smaller variance, and so more weight. To first order that pulls a fit down by
     the sum of each event's counts times its leverage: about one event per independent bin."""
-    width = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
-    precision = linalg.pinvh(covariance / width / width[:, None], atol=1e-9) / width / width[:, None]
+    precision = linalg.pinvh(correlation(covariance), atol=1e-9) / widths(covariance) / widths(covariance)[:, None]
     offset = np.zeros(len(covariance))
     for tally in tallies:
         for start in range(0, tally.kept.shape[0], 20_000):

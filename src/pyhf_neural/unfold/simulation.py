@@ -13,6 +13,7 @@ from scipy import linalg, sparse
 from scipy.special import expit
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.covariance import modes, widths
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.jets import Jets, group_events, observe
 from pyhf_neural.parallel import parallel_map
@@ -138,16 +139,14 @@ def _positive_part(matrix: Array, width: Array) -> Array:
 def _between_processes(residuals: Array, unfolded: Array, noise: Array) -> Array:
     """The relative covariance of the training processes about A, beyond what their statistics explain."""
     (processes, bins), total = residuals.shape, unfolded.sum(axis=0)
-    total, width = np.where(total > 0, total, np.inf), np.sqrt(np.maximum(noise.diagonal(), 1e-300))
-    values, vectors = np.linalg.eigh(noise / width / width[:, None])
-    root = vectors[:, values > 1e-6] * np.sqrt(values[values > 1e-6])
-    _, singular, directions = np.linalg.svd(residuals / width @ np.linalg.pinv(root).T, full_matrices=False)
+    total, root = np.where(total > 0, total, np.inf), modes(noise, 1e-6)
+    whitened = residuals / widths(noise) @ np.linalg.pinv(root / widths(noise))
+    _, singular, directions = np.linalg.svd(whitened, full_matrices=False)
     concentration = np.clip(((unfolded / total) ** 2).sum(axis=0), 1 / processes, 1)
     # Pure noise reaches the Marchenko-Pastur edge, set by how many processes effectively contribute.
     edge = (1 + np.sqrt(bins * concentration.max())) ** 2
-    modes = (root @ directions.T) * np.sqrt(np.maximum(singular**2 - edge, 0))
-    modes *= (width / total / np.sqrt(concentration))[:, None]
-    return modes @ modes.T
+    excess = np.sqrt(np.maximum(singular**2 - edge, 0))[:, None] * (directions @ root) / total / np.sqrt(concentration)
+    return excess.T @ excess
 
 
 def _thinned(pairs: Pairs, fractions: Array, seed: int) -> Pairs:

@@ -9,7 +9,7 @@ import numpy as np
 import pyhf
 from scipy import linalg
 
-from pyhf_neural.aliases import Array
+from pyhf_neural.covariance import modes
 from pyhf_neural.errors import UserError, about, unknown
 from pyhf_neural.events.histograms import yields
 from pyhf_neural.results.spectrum import Spectrum
@@ -35,13 +35,6 @@ class Prediction:
     normfactor: str | None = None
     normsys: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     variations: Mapping[str, Any] = field(default_factory=dict)
-
-
-def _modes(covariance: Array) -> Array:
-    """Rows whose outer products add up to the covariance, largest first."""
-    width = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
-    values, vectors = np.linalg.eigh(covariance / width / width[:, None])
-    return (vectors * np.sqrt(np.maximum(values, 0)) * width[:, None]).T[values > 1e-12][::-1]
 
 
 def spectrum_workspace(
@@ -82,7 +75,7 @@ def spectrum_workspace(
         listed.append({"name": name, "data": values.tolist(), "modifiers": modifiers})
 
     # The Poisson term already gives each bin a variance of `observed`.
-    shifts = {f"{CARRIER}_{channel}_{i}": mode for i, mode in enumerate(_modes(covariance - np.diag(observed)))}
+    shifts = {f"{CARRIER}_{channel}_{i}": mode for i, mode in enumerate(modes(covariance - np.diag(observed)))}
     reach = float(np.ceil(10 + 3 * np.sqrt(observed @ np.linalg.solve(covariance, observed))))
     parameters = [{"name": name, "bounds": [[-reach, reach]]} for name in shifts]
     shifts |= {name: scale * shift[bins] for name, shift in spectrum.shifts.items()}
@@ -154,6 +147,6 @@ def add_spectrum(
             modifier["data"] = {
                 side: carried(values, old, np.array(each)).tolist() for side, each in modifier["data"].items()
             }
-        for index, mode in enumerate(scale * _modes(spectrum.covariance[bins, bins])):
+        for index, mode in enumerate(scale * modes(spectrum.covariance[bins, bins])):
             attach(spec, target, [histosys(f"{CARRIER}_{name}_{index}", values - mode, values + mode)])
     return as_workspace(spec)
