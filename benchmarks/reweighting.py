@@ -70,7 +70,7 @@ def band_pulls(seed, size, negative):
     return np.concatenate(pulls)
 
 
-def band(repeats=50, size=3000):
+def band(repeats=50, size=2000):
     rows = []
     for negative in (0.0, 0.2):
         with common.processes() as pool:

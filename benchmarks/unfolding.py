@@ -87,7 +87,7 @@ def _valid(found):
 
 
 def table():
-    models = {f"moments: {name}": common.unfolder("jets", moments=name, steps=2000) for name in ("none", "six")}
+    models = {f"moments: {name}": common.unfolder("jets", moments=name, steps=1500) for name in ("none", "six")}
     models["default"] = common.unfolder("jets")
     pool = models["default"].pairs
     some = pool[np.random.default_rng(0).choice(len(pool), 400_000, replace=False)]

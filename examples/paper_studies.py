@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import pyhf_neural as pn
 
-STEPS = 1500
+STEPS = 1000
 JETS = ["dijets_ct14", "dijets_cteq6l1_biased", "ttbar_ct14", "zjets_ct14", "zjets_ct14_biased", "leptoquark_ct14"]
 UNSEEN = ["ttbar_ct14_vincia", "wjets_ct14", "zprime300", "dijets_hard"]
 DELPHES = ["dijets_cteq6l1", "ttbar_cteq6l1_biased", "wjets_cteq6l1_biased", "zjets_cteq6l1"]
@@ -112,7 +112,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--most", type=int, default=100_000, help="rows per file")
+    parser.add_argument("--most", type=int, default=60_000, help="rows per file")
     options = parser.parse_args()
 
     def read(folder, names):

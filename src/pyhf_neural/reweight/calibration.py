@@ -38,7 +38,8 @@ class Ratio(nn.Module):
     def parts(self, scores: Scores) -> tuple[Tensor, Tensor]:
         """The factors, and the derivatives of their logs in the coefficients."""
         terms = basis(own_column(scores.logits, scores.fold), scores.summary)
-        logit = (terms @ self.coefficients).gather(1, scores.fold[:, None])[:, 0]
+        # In single precision, so long a sum differs by 1e-5 between torch and an ONNX runtime.
+        logit = (terms.double() @ self.coefficients.double()).gather(1, scores.fold[:, None])[:, 0].float()
         return logit.clamp(-LOG_FACTOR_BOUND, LOG_FACTOR_BOUND).exp(), terms
 
     def forward(self, inputs: Tensor) -> Tensor:
