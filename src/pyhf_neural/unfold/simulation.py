@@ -55,6 +55,11 @@ def truth_cells(observable: Observable, kinds: Mapping[str, str], pairs: Pairs) 
         if kind != "angle" and not {name, text} & set(observable.expressions) and len(classes) < (3 if single else 1):
             shares = [0.03, 0.2, 0.6] if kind == "mass" else [0.15, 0.35, 0.6, 0.85] if name == names[0] else [0.4, 0.8]
             classes.append(Axis(text, np.unique(np.quantile(observe(text, real.truth, names), shares))))
+    # An event's response depends on how hard its objects are, and on how easily their order changes.
+    topology = [f"{names[0]}[1]", f"{names[0]}[2] / {names[0]}[1]"] if observable.per_event and single else []
+    for text, values in zip(topology, values_of(topology, real.truth, names, event, pairs.event[-1] + 1), strict=True):
+        if np.isfinite(values).any():
+            classes.append(Axis(text, np.unique(np.nanquantile(values, [0.15, 0.4, 0.65, 0.85]))))
     cut = [Axis(f"({observable.cut}) != 0", np.array([0.5]))] if observable.cut else []
     return Cells([*fine, *cut], classes, observable.per_event)
 
