@@ -190,7 +190,7 @@ class Spectrum(Shown):
                 f"{len(sparse_bins)} bin(s) are too sparse to be Gaussian, such as {self.labels[first]} with "
                 f"{self.entries[first]:.1f} effective entries. Each needs {FEWEST_ENTRIES}: use wider bins."
             )
-        statistical = sum(self.sources[name] for name in ("data", "sampling", "background"))
+        statistical = self.sources["data"] + self.sources["sampling"] + self.sources["background"]
         width = np.sqrt(np.diagonal(statistical))
         _, order, rank, _ = linalg.lapack.dpstrf(correlation(statistical), tol=REDUNDANT)
         bins = np.sort(order[:rank] - 1)
