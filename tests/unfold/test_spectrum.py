@@ -57,7 +57,8 @@ def test_pseudo_experiments(unfolder, rng):
     summary = spectra.summary(results, 1)
     assert abs(summary["mean pull"]) < 0.65
     assert 0.55 < summary["width"] < 1.45
-    assert summary["over reco's"] < 1.2
+    # The detector-level Poisson fit takes a signal event's two jets as independent, which is up to sqrt(2) too good.
+    assert 1 < summary["over reco's"] < 1.3
 
 
 def test_covariance_matches_a_bootstrap_over_events(unfolder, data, spectrum, rng):

@@ -120,16 +120,14 @@ class Inference:
         """CLs by the asymptotic formulas or, with `toys`, from that many pseudo-experiments per hypothesis."""
         if not mu > 0:
             raise UserError(f"CLs needs a positive {self.poi}, not {mu}.")
-        options = {"calctype": "toybased", "ntoys": toys, "track_progress": False} if toys else {}
-        with newton(), _numpy_seeded(seed):
-            observed, expected = pyhf.infer.hypotest(
-                mu,
-                self.problem.data.tolist(),
-                self.model,
-                **self._physical(mu).for_pyhf,
-                return_expected_set=True,
-                **options,
-            )
+        arguments, options = (self.problem.data.tolist(), self.model), self._physical(mu).for_pyhf
+        with newton(), _numpy_seeded(seed), np.errstate(invalid="ignore", divide="ignore"):
+            if toys:
+                observed, expected = _toy_cls(
+                    pyhf.infer.calculators.ToyCalculator(*arguments, **options, ntoys=toys), mu
+                )
+            else:
+                observed, expected = pyhf.infer.hypotest(mu, *arguments, **options, return_expected_set=True)
         # Far from the data, both tail probabilities underflow, and CLs is 0.
         return Exclusion(
             f"CLs at {self.poi} = {mu:g}", float(np.nan_to_num(observed)), np.nan_to_num(expected).tolist()
@@ -233,6 +231,17 @@ class Inference:
             raise UserError("No toy could be fitted.")
         values, uncertainties = map(list, zip(*fits, strict=True))
         return Toys(self.poi, float(truth[self.model.config.poi_index]), values, uncertainties, count - len(fits))
+
+
+def _toy_cls(calculator: Any, mu: float) -> tuple[float, Array]:
+    """What hypotest does, whose percentiles of toys fail in pyhf 0.7.6 with numpy 2.4."""
+    distributions = calculator.distributions(mu, track_progress=False)
+    observed, *background = (
+        calculator.pvalues(q, *distributions)[2] for q in (calculator.teststatistic(mu), *distributions[1].samples)
+    )
+    if not np.isfinite(observed):
+        raise UserError("No background toy is as extreme as the data, so CLs is undefined. Use more toys.")
+    return observed, np.quantile(background, ndtr(np.arange(-2, 3)))
 
 
 def _fit_toys(problem: Problem, truth: Array, seed: int, numbers: range) -> list[Estimate]:
