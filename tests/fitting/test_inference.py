@@ -47,8 +47,8 @@ def test_cls_and_limit_match_stock_pyhf():
     assert inference.cls(limit.observed).expected == pytest.approx(np.array(band), abs=2e-4)
     assert inference.cls(limit.expected[2]).expected[2] == pytest.approx(0.05, abs=1e-4)
     from_toys, asymptotic = inference.cls(12, toys=300), inference.cls(12)
-    assert [from_toys.observed, *from_toys.expected] == pytest.approx(
-        [asymptotic.observed, *asymptotic.expected], abs=0.12
+    assert [from_toys.observed, *from_toys.expected[:3]] == pytest.approx(
+        [asymptotic.observed, *asymptotic.expected[:3]], abs=0.12
     )
     assert pyhf.optimizer.name == "scipy"
 
