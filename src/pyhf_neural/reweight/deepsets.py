@@ -22,7 +22,7 @@ from pyhf_neural.reweight.slots import Slots, event_keys, read_tables
 
 LOGIT_BOUND = 8.0
 PAPER_EPOCHS, PAPER_OUTLIER = 15, 3000.0
-HALF_BATCH = 512
+HALF_BATCH, HELD_OUT = 512, 8192
 
 
 class Network(nn.Module):
@@ -89,7 +89,7 @@ def _train_member(
     classes = [(usable & (fold != left_out) & (data.label == label)).nonzero()[:, 0] for label in (False, True)]
     weight = data.weight / torch.where(data.label, data.weight[classes[1]].mean(), data.weight[classes[0]].mean())
     held_out = (fold == left_out).nonzero()[:, 0]
-    held_out = held_out[torch.randperm(len(held_out), generator=rng)[: 2 * BLOCK]]
+    held_out = held_out[torch.randperm(len(held_out), generator=rng)[:HELD_OUT]]
     streams = [_shuffled(rows, rng) for rows in classes]
     tensors = [
         tensor.to(device()) for tensor in (*features, 1 - 2.0 * data.label, weight.float(), data.balanced.float())

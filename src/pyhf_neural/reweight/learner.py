@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.events.sample import Chunk
 
-BLOCK = 4096
+# Events at a time. More would push the calibration's terms out of the cache.
+BLOCK = 1024
 
 
 class Scores(NamedTuple):
