@@ -38,19 +38,17 @@ def omnifold(truth, reco, data, iterations=5):
     return _columns(truth, weight * len(data) / weight.sum())
 
 
-def ibu(truth, reco, data, target, iterations=4):
-    """Iterative Bayesian unfolding of each variable on its own, in the scorer's bins. Returns each one's weights."""
-    weights, sides = {}, [score.variables(*each.T) for each in (truth, reco, data, target)]
+def ibu(truth, reco, data, iterations=4, bins=120):
+    """Iterative Bayesian unfolding of each variable on its own. Returns, for each, the simulation's weights."""
+    weights, sides = {}, [score.variables(*each.T) for each in (truth, reco, data)]
     for name in sides[0]:
-        t, r, d, true = (side[name] for side in sides)
-        true_bin = np.searchsorted(score.edges_of(true), t)
-        reco_edges = np.quantile(d, np.linspace(0, 1, 61))[1:-1]
-        joint = np.bincount(np.searchsorted(reco_edges, r) * score.BINS + true_bin, minlength=60 * score.BINS).reshape(
-            60, -1
-        )
-        counts, factor = np.bincount(np.searchsorted(reco_edges, d), minlength=60), np.ones(score.BINS)
+        t, r, d = (side[name] for side in sides)
+        true_edges, reco_edges = (np.quantile(each[::10], np.linspace(0, 1, bins + 1))[1:-1] for each in (t, r))
+        true_bin = np.searchsorted(true_edges, t)
+        joint = np.bincount(np.searchsorted(reco_edges, r) * bins + true_bin, minlength=bins**2).reshape(bins, -1)
+        counts, factor = np.bincount(np.searchsorted(reco_edges, d), minlength=bins), np.ones(bins)
         for _ in range(iterations):
-            factor *= (counts / np.maximum(joint @ factor, 1e-12)) @ joint / joint.sum(axis=0)
+            factor *= (counts / np.maximum(joint @ factor, 1e-12)) @ joint / np.maximum(joint.sum(axis=0), 1)
         weights[name] = factor[true_bin]
     return weights
 
@@ -95,7 +93,7 @@ def table():
         pairs = score.read(DATA / f"jets/{test}.parquet")
         data = _side(pairs, "reco")
         rows = [{"method": "detector level", **_row(pairs, _columns(data, np.ones(len(data))))}]
-        weights = ibu(pool.truth, pool.reco, data, _side(pairs, "truth"))
+        weights = ibu(pool.truth, pool.reco, data)
         rows.append({"method": "IBU", **_row(pairs, _columns(pool.truth, None), weights)})
         found, seconds = timed(omnifold, some.truth, some.reco, data)
         rows.append({"method": "OmniFold", **_row(pairs, found), "seconds": seconds})
