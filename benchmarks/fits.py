@@ -11,6 +11,7 @@ import numpy as np
 import pyhf
 import toys
 from common import DATA, show, timed
+from iminuit import Minuit
 
 import pyhf_neural as pn
 from pyhf_neural.fitting.optimizer import prepare
@@ -70,19 +71,18 @@ def references():
             row["CLs error"] = abs(
                 np.array([observed, *band]) - [expected[name]["CLs_obs"], *expected[name]["CLs_exp"]]
             ).max()
-        # Started at our minimum to save time: MINUIT still takes its own numerical Hessian.
-        pyhf.set_backend("numpy", pyhf.optimize.minuit_optimizer(tolerance=1e-2))
-        theirs = pyhf.infer.mle.fit(data, model, ours[:, 0].tolist(), return_uncertainties=True)
-        # At a bound, MINUIT's uncertainty is an artefact of its change of variables.
-        inside = (abs(ours[:, :1] - model.config.suggested_bounds()).min(axis=1) > ours[:, 1]) & (theirs[:, 1] > 0)
-        differences = abs(ours[inside, 1] / theirs[inside, 1] - 1)
-        rows.append(
-            row
-            | {
-                "largest uncertainty difference, %": 100 * differences.max(),
-                "near a bound": int((~inside & (ours[:, 1] > 0)).sum()),
-            }
+        # MINUIT's change of variables holds a parameter that is on its bound, so both sides fix it.
+        fixed = (ours[:, :1] == model.config.suggested_bounds()).any(axis=1) | model.config.suggested_fixed()
+        ours = pyhf.infer.mle.fit(data, model, ours[:, 0].tolist(), None, fixed.tolist(), return_uncertainties=True)
+        minuit = Minuit(
+            lambda x, data=data, model=model: pyhf.infer.mle.twice_nll(x, data, model)[0],
+            ours[:, 0],
+            name=model.config.par_names,
         )
+        # The likelihood is a small difference of large sums. Unless told so, MINUIT takes steps lost in rounding.
+        minuit.fixed, minuit.errors, minuit.precision = fixed, np.where(fixed, 1, ours[:, 1]), 1e-12
+        difference = abs(ours[:, 1] / np.array(minuit.hesse().errors) - 1)[~fixed].max()
+        rows.append(row | {"largest uncertainty difference, %": 100 * difference})
     show("Against the CLs references and MINUIT", rows)
 
 
