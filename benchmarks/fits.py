@@ -79,8 +79,7 @@ def references():
             ours[:, 0],
             name=model.config.par_names,
         )
-        # The likelihood is a small difference of large sums. Unless told so, MINUIT takes steps lost in rounding.
-        minuit.fixed, minuit.errors, minuit.precision = fixed, np.where(fixed, 1, ours[:, 1]), 1e-12
+        minuit.fixed, minuit.errors = fixed, np.where(fixed, 1, ours[:, 1])
         difference = abs(ours[:, 1] / np.array(minuit.hesse().errors) - 1)[~fixed].max()
         rows.append(row | {"largest uncertainty difference, %": 100 * difference})
     show("Against the CLs references and MINUIT", rows)
