@@ -141,7 +141,7 @@ def posterior_errors(model, draws):
 
 def gaussian():
     training, rows = toys.gaussian(500_000, np.random.default_rng(0)), []
-    for preset, steps, draws in (("default", None, 200_000), ("paper", 1000, 1600)):
+    for preset, steps, draws in (("default", None, 200_000), ("paper", 4500, 3200)):
         model, seconds = timed(pn.Unfolder(features=toys.GAUSSIAN, preset=preset, steps=steps).fit, training)
         mean, width = posterior_errors(model, draws)
         rows.append(

@@ -1,6 +1,7 @@
 import awkward as ak
 import numpy as np
 import pytest
+import torch
 import toys
 from scipy.stats import ks_2samp
 
@@ -8,6 +9,7 @@ import pyhf_neural as pn
 from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.events import sources
 from pyhf_neural.events.jets import Side
+from pyhf_neural.unfold.diffusion import Diffusion
 from pyhf_neural.unfold.pairs import read_pairs
 
 FIELDS = ("pt", "eta", "phi", "mass")
@@ -105,6 +107,40 @@ def test_paper_preset_runs_and_needs_enough_jets(rng, tmp_path):
     found = model.unfold(few, draws=1, conditioning=model.condition(toys.pairs(2000, rng)))
     assert (found["pt"] >= 20).all()
     assert (found["mass"] >= 0).all()
+
+
+def test_ancestral_sampler_and_its_loss_with_the_exact_denoiser():
+    diffusion, mean, width = Diffusion("noise", steps=500), 1.5, 0.4
+    kept = torch.from_numpy(np.cumprod(1 - np.linspace(1e-4, 0.02, 500))).float()
+
+    def exact(x, time):
+        share = kept[(time * 500).long()]
+        return (x - share.sqrt() * mean) * (1 - share).sqrt() / (share * width**2 + 1 - share)
+
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(40_000, 1, 1, generator=generator)
+    drawn = diffusion.sample(exact, noise, generator)
+    assert drawn.mean().item() == pytest.approx(mean, abs=0.02 * width)
+    assert drawn.std().item() == pytest.approx(width, rel=0.02)
+    least = (kept * width**2 / (kept * width**2 + 1 - kept)).mean().item()
+    assert diffusion.loss(exact, mean + width * noise, generator).mean().item() == pytest.approx(least, rel=0.05)
+
+
+@pytest.mark.parametrize("settings", [{"preset": "paper", "steps": 3}, {"moments": "six", "steps": 30}])
+def test_moments_that_never_varied_in_training_change_nothing(settings, rng):
+    model = pn.Unfolder(**settings).fit(imperfect(3000, rng, electrons=0.01))
+    few = reco_only(toys.pairs(5, rng, slope=100))
+    soft, hard = (model.condition(toys.pairs(2000, rng, slope=slope)) for slope in (40, 80))
+    assert "six moments lie far" in hard.concerns[-1]
+    first, second = (model.unfold(few, draws=1, conditioning=each) for each in (soft, hard))
+    for name in (*FIELDS, "weight"):
+        np.testing.assert_array_equal(first[name], second[name])
+
+
+def test_a_symmetric_spectrum_is_not_far_from_itself(rng):
+    model = pn.Unfolder(features=toys.GAUSSIAN, moments="six", steps=3).fit(toys.gaussian(50_000, rng))
+    for _ in range(5):
+        assert abs(model.condition(toys.gaussian(50_000, rng)).vector).max() < 4
 
 
 def test_six_moments_match_numpy(unfolder, rng):

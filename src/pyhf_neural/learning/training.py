@@ -57,6 +57,12 @@ def mlp(*sizes: int, activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+def mute(layer: nn.Module, last: int) -> None:
+    """Start with no weight on the last inputs. One that never varies in training would keep its random weights."""
+    weight = layer.get_parameter("weight")
+    nn.init.zeros_(weight[:, weight.shape[1] - last :])
+
+
 def batches(generator: torch.Generator, size: int, *tensors: Tensor) -> Callable[[], list[Tensor]]:
     def draw() -> list[Tensor]:
         rows = torch.randint(len(tensors[0]), (size,), generator=generator, device=tensors[0].device)

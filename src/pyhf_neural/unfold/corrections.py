@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from pyhf_neural.learning.training import batches, mlp, train
+from pyhf_neural.learning.training import batches, mlp, mute, train
 from pyhf_neural.unfold.space import Space
 
 LARGEST_GAIN = 20.0
@@ -18,6 +18,7 @@ class Odds(nn.Module):
     def __init__(self, space: Space, moments: int) -> None:
         super().__init__()
         self.space, self.network = space, mlp(space.size + 1 + moments, 64, 48, 1)
+        mute(self.network[0], moments)
 
     def inputs(self, values: Tensor, vector: Tensor) -> Tensor:
         points = self.space.coordinates(values)

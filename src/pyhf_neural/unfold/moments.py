@@ -82,8 +82,9 @@ class Moments:
 
     @property
     def six(self) -> Array:
-        """The mean and the 2nd to 6th central moments, each as its own root so that all share one unit."""
+        """The mean and the 2nd to 6th central moments, each scaled to the unit of the mean."""
         raw = self.powers / self.powers[0]
         central = [sum(comb(n, k) * raw[k] * (-raw[1]) ** (n - k) for k in range(n + 1)) for n in ORDERS[1:]]
-        moments = np.array([raw[1], *central])
-        return np.sign(moments) * abs(moments) ** (1 / ORDERS)
+        # The root of an odd moment near zero would magnify its noise, so below the width's power it is linear.
+        size = np.maximum(np.abs(central), max(central[0], 1e-30) ** (ORDERS[1:] / 2))
+        return np.array([raw[1], *central / size ** (1 - 1 / ORDERS[1:])])

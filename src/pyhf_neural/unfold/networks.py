@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, silu, softplus
 
 from pyhf_neural.config.unfolding import FOUR_VECTOR
-from pyhf_neural.learning.training import batches, mlp, train
+from pyhf_neural.learning.training import batches, mlp, mute, train
 from pyhf_neural.unfold.diffusion import Diffusion
 from pyhf_neural.unfold.frame import Frame
 from pyhf_neural.unfold.space import Space
@@ -63,6 +63,8 @@ class FramedPosterior(Posterior):
         for last in (self.framer[-1], self.out):
             for parameter in last.parameters():
                 nn.init.zeros_(parameter)
+        for first in (self.framer[0], self.context[0]):
+            mute(first, moments)
         self.residual = nn.Buffer(torch.zeros(4, size))
 
     def _frame(self, inputs: Tensor, points: Tensor) -> Frame:
@@ -151,6 +153,7 @@ class PaperPosterior(Posterior):
         size = self.noise_size
         self.first, self.time = nn.Linear(2 * size + moments, 256), nn.Embedding(self.diffusion.steps, 256)
         nn.init.normal_(self.time.weight, std=0.1)
+        mute(self.first, moments)
         self.wide = nn.ModuleList([nn.Linear(256, 512), *(nn.Linear(512, 512) for _ in range(3))])
         self.narrow, self.out = nn.Linear(512, 256), nn.Linear(256, size)
         self.scale = nn.Buffer(torch.tensor([1000, 4.4, 3.5, 4000, 1000, 1000, 4000]), persistent=False)

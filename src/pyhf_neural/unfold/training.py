@@ -71,7 +71,9 @@ def _conditioning(model: Model, pairs: Pairs, seed: int) -> Conditioning:
     moments = [model.moments(process.reco, process.weight) for process in processes]
     six, sizes = np.array([each.six for each in moments]), np.array([each.powers[0] for each in moments])
     model.six_centre[:] = model.tensor(six.mean(0))
-    model.six_width[:] = model.tensor(np.maximum(six.std(0), 0.1 * abs(six).mean(0)))
+    # A moment near zero, such as a symmetric spectrum's odd ones, is measured against the spectrum's width.
+    scale = np.maximum(abs(six).mean(0), six[:, 1].mean())
+    model.six_width[:] = model.tensor(np.maximum(six.std(0), 0.1 * scale))
     if model.shape["mixed"]:
         vectors = training_shares(pairs.process, sizes / sizes.sum(), seed)
     else:
