@@ -31,6 +31,25 @@ def test_negative_weights_match_the_truth_within_the_band():
     assert 0.5 < np.sqrt((pulls**2).mean()) < 1.6
 
 
+def test_band_of_an_oversampled_tail_matches_its_counts(rng):
+    def sliced(alternative):
+        events = toys.events(30_000, rng, alternative)
+        hard = (events.HT > 280).to_numpy()
+        return ak.with_field(events, np.where(hard, 0.1, 1), "weight")[hard | (rng.random(len(hard)) < 0.1)]
+
+    nominal, alternative = sliced(False), sliced(True)
+    model = pn.Reweighter(steps=150).fit(nominal, alternative)
+    tail = model.variation(nominal, hist.axis.Regular(1, 300, 2000, name="HT"))
+    counting = np.sqrt(sum(1 / ak.sum(events.HT > 300) for events in (nominal, alternative)))
+    assert tail.band[0] / tail.varied.values()[0] == pytest.approx(counting, rel=0.4)
+
+
+def test_a_small_sample_keeps_the_whole_trend(rng):
+    model = pn.Reweighter().fit(toys.events(3000, rng), toys.events(3000, rng, alternative=True))
+    probe = toys.events(20_000, rng)
+    assert np.polyfit(np.log(model(probe)), np.log(toys.true_ratio(probe)), 1)[0] == pytest.approx(1, abs=0.15)
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 def test_samples_that_differ_only_in_weights(samples, rng, scale):
     nominal = samples[0]

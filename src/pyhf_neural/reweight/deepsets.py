@@ -22,7 +22,7 @@ from pyhf_neural.reweight.slots import Slots, event_keys, read_tables
 
 LOGIT_BOUND = 8.0
 PAPER_EPOCHS, PAPER_OUTLIER = 15, 3000.0
-HALF_BATCH, HELD_OUT = 512, 8192
+HELD_OUT = 8192
 
 
 class Network(nn.Module):
@@ -36,9 +36,10 @@ class Network(nn.Module):
         pooled = (self.phi(objects) * present[..., None]).sum(1) / 2
         return LOGIT_BOUND * (self.f(torch.cat([pooled, event], dim=1))[:, 0] / LOGIT_BOUND).tanh()
 
-    def sparsity(self) -> Tensor:
-        """A group lasso on the inputs: most of the many features carry only noise."""
-        return sum(first.get_parameter("0.weight").norm(dim=0).sum() for first in (self.phi, self.f))  # type: ignore[return-value]
+    def penalty(self, lasso: float, ridge: float) -> Tensor:
+        """A group lasso on the inputs of Phi and F, most of which carry only noise, and a ridge on F's later layers."""
+        inputs = torch.cat([first.get_parameter("0.weight").norm(dim=0) for first in (self.phi, self.f)])
+        return lasso * inputs.sum() + ridge * sum(self.f.get_parameter(f"{i}.weight").square().sum() for i in (2, 4))
 
 
 class PaperNetwork(nn.Module):
@@ -61,19 +62,37 @@ class PaperNetwork(nn.Module):
 @dataclass(frozen=True)
 class Recipe:
     steps: int
+    half_batch: int
     rate: float
-    decay: float
-    sparsity: float
     paper: bool
+    decay: float = 0.0
+    lasso: float = 0.0
+    ridge: float = 0.0
+
+    @classmethod
+    def of(cls, data: Labelled, steps: int | None, paper: bool) -> "Recipe":
+        if paper:
+            return cls(steps or max(100, PAPER_EPOCHS * len(data.inputs) // (4 * 512)), 512, 1e-3, paper)
+        # The smaller sample sets what can be learned. Few events get less training and more penalty.
+        size = 2 / sum(1 / count for count in data.sizes)
+        return cls(
+            steps or round(7 * size**0.5),
+            half_batch=256 if size < 30_000 else 512,
+            rate=1.5e-2,
+            paper=paper,
+            decay=0.1,
+            lasso=0.65 / size**0.75,
+            ridge=min(3, 3e4 / size) / size,
+        )
 
     def schedule(self, done: float) -> float:
         return min(1.0, (1 - done) / (1 - 2 / PAPER_EPOCHS)) if self.paper else warm_cosine(done)
 
 
-def _shuffled(rows: Tensor, rng: torch.Generator) -> Iterator[Tensor]:
+def _shuffled(rows: Tensor, size: int, rng: torch.Generator) -> Iterator[Tensor]:
     while True:
-        orders = [rows[torch.randperm(len(rows), generator=rng)] for _ in range(HALF_BATCH // len(rows) + 1)]
-        yield from (batch for batch in torch.cat(orders).split(HALF_BATCH) if len(batch) == HALF_BATCH)
+        orders = [rows[torch.randperm(len(rows), generator=rng)] for _ in range(size // len(rows) + 1)]
+        yield from (batch for batch in torch.cat(orders).split(size) if len(batch) == size)
 
 
 def _train_member(
@@ -90,7 +109,7 @@ def _train_member(
     weight = data.weight / torch.where(data.label, data.weight[classes[1]].mean(), data.weight[classes[0]].mean())
     held_out = (fold == left_out).nonzero()[:, 0]
     held_out = held_out[torch.randperm(len(held_out), generator=rng)[:HELD_OUT]]
-    streams = [_shuffled(rows, rng) for rows in classes]
+    streams = [_shuffled(rows, recipe.half_batch, rng) for rows in classes]
     tensors = [
         tensor.to(device()) for tensor in (*features, 1 - 2.0 * data.label, weight.float(), data.balanced.float())
     ]
@@ -103,7 +122,7 @@ def _train_member(
 
     def loss() -> Tensor:
         margin, weight, _ = margins(torch.cat([next(stream) for stream in streams]))
-        penalty = recipe.sparsity * network.sparsity() if isinstance(network, Network) else 0
+        penalty = network.penalty(recipe.lasso, recipe.ridge) if isinstance(network, Network) else 0
         return (weight * softplus(margin)).mean() + penalty
 
     @torch.no_grad()
@@ -126,7 +145,10 @@ def _train_member(
 
 
 class DeepSets(Learner):
-    """It keeps the training events' keys, so that each of them is only ever scored by networks that left it out."""
+    """It keeps the training events' keys, so that each of them is only ever scored by networks that left it out.
+
+    A model file may hold several networks per fold, `repeats`, whose logits are averaged.
+    """
 
     def __init__(self, slots: Any, paper: bool, repeats: int = 0, sizes: tuple[int, int] = (0, 0)) -> None:
         super().__init__()
@@ -220,15 +242,8 @@ class DeepSets(Learner):
         self.per_object, self.per_event = Scaler.learn(per_object, min_max=self.paper), Scaler.learn(per_event)
         features = [torch.cat(part) for part in zip(*across_cores(self._inputs, objects.split(BLOCK)), strict=True)]
 
-        # The smaller sample sets what can be learned. Few events get less training, more penalty and more members.
-        size = 2 / sum(1 / count for count in data.sizes)
-        if self.paper:
-            recipe = Recipe(steps or max(100, PAPER_EPOCHS * len(objects) // (4 * HALF_BATCH)), 1e-3, 0, 0, paper=True)
-        else:
-            recipe = Recipe(
-                steps or round(7 * size**0.5), 1.5e-2, min((1e4 / size) ** 1.5, 5), 0.06 / size**0.5, paper=False
-            )
-        self._build(2 if 3000 < size < 30_000 and not self.paper and not steps else 1, seed)
+        recipe = Recipe.of(data, steps, self.paper)
+        self._build(1, seed)
         jobs = [(copy.deepcopy(member), i % self.folds, 1000 * seed + i) for i, member in enumerate(self.members)]
         trained = across_cores(
             partial(_train_member, features, data, fold, usable, recipe), jobs, label="Training the ensemble"
