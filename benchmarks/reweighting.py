@@ -1,6 +1,6 @@
 """The DSNN beside its peers on W+jets, the coverage of its band, and the pull of mu."""
 
-from functools import cache, partial
+from functools import partial
 
 import common
 import hist
@@ -32,12 +32,11 @@ def _hep_ml(observables):
     return lambda path: model.predict_weights(table(path)[:, :-1])
 
 
-@cache
 def _default():
     return pn.Reweighter(OBJECTS).fit(NOMINAL.format("train"), ALTERNATIVE.format("train"))
 
 
-def table(skip=()):
+def table():
     score = common.scorer("reweighting")
     observables = [*score.OBSERVABLES, "nJetsAll", "Jet_flavour[0]", "Jet_flavour[1]"]
     train, test = ([name.format(part) for name in (NOMINAL, ALTERNATIVE)] for part in ("train", "test"))
@@ -51,8 +50,8 @@ def table(skip=()):
         "BDT": lambda: pn.Reweighter(method="bdt", observables=observables).fit(*train),
     }
     rows, samples = [], [score.read(path) for path in test]
-    for name in (name for name in methods if name not in skip):
-        model, training = timed(methods[name])
+    for name, fit in methods.items():
+        model, training = timed(fit)
         factors, applying = timed(lambda model=model: [model(path) for path in test])
         scores = score.score(*samples, *factors)
         speed = {"training s": training, "1000 events/s": sum(map(len, factors)) / applying / 1000}
