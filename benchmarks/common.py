@@ -58,7 +58,7 @@ def unfolder(config, **settings):
     """The model of a benchmark config. It is trained once, and kept in out/models."""
     from pyhf_neural import Unfolder
     from pyhf_neural.config.analysis import load_analysis
-    from pyhf_neural.pipeline.inputs import unfolder_inputs
+    from pyhf_neural.pipeline.unfolder import unfolder_inputs
 
     path = MODELS / "-".join([config, *map(str, settings.values())])
     if not path.exists():

@@ -8,6 +8,7 @@ from helpers import SHARED, SMALL_ANALYSIS, write_small_data
 from hypothesis import settings
 
 import pyhf_neural as pn
+from pyhf_neural.cli import cli as commands
 from pyhf_neural.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -63,6 +64,15 @@ def small_run(small_data, tmp_path_factory):
     shutil.copytree(small_data, folder)
     pn.run(folder / "analysis.yml", folder / "out")
     return folder
+
+
+@pytest.fixture(scope="session")
+def example_run(tmp_path_factory):
+    """The bundled example, run as a user would."""
+    folder = tmp_path_factory.mktemp("manual") / "work"
+    commands(["example", str(folder / "demo")], standalone_mode=False)
+    pn.run(folder / "demo/analysis.yml", folder / "demo/out")
+    return folder / "demo"
 
 
 @pytest.fixture

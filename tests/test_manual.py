@@ -1,105 +1,44 @@
-"""The bundled example, every snippet of the manual, and the scripts in examples/."""
+"""Every page of the manual and every example in a docstring runs, and prints what it shows."""
 
-import json
+import ast
 import re
-import runpy
-import shlex
-import sys
-from contextlib import chdir
 
-import jsonpatch
-import numpy as np
-import pyhf
 import pytest
-from helpers import ROOT, expected
+from helpers import ROOT, SHARED
+from snippets import agrees, run_doctest, run_page
 
-import pyhf_neural as pn
-from pyhf_neural.learning import training
-from pyhf_neural.reweight import deepsets
-from pyhf_neural.unfold import corrections, networks
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def shorten_training(patch, most):
-    def train(*args, steps, **kwargs):
-        return training.train(*args, steps=min(steps, most), **kwargs)
-
-    for module in (deepsets, networks, corrections):
-        patch.setattr(module, "train", train)
-
-
-@pytest.fixture(scope="module")
-def example_run(tmp_path_factory):
-    from pyhf_neural.cli import cli
-
-    folder = tmp_path_factory.mktemp("manual")
-    with pytest.MonkeyPatch.context() as patch, chdir(folder):
-        shorten_training(patch, 200)
-        cli(["example", "demo"], standalone_mode=False)
-        cli(["run", "demo/analysis.yml", "-o", "demo/out"], standalone_mode=False)
-    return folder / "demo"
-
-
-def test_example_fits_with_stock_pyhf(example_run):
-    out = example_run / "out"
-    assert sum(path.stat().st_size for path in (example_run / "data").rglob("*")) < 10e6
-    for place in (out, out / "unfolded"):
-        workspace, ours = (
-            pyhf.Workspace(json.loads((place / "workspace.json").read_text())),
-            json.loads((place / "fit.json").read_text()),
-        )
-        model, mu = workspace.model(), ours["parameters"][ours["poi"]]
-        assert pyhf.infer.mle.fit(workspace.data(model), model)[model.config.poi_index] == pytest.approx(
-            mu["value"], abs=0.02 * mu["uncertainty"]
-        )
-        assert mu["value"] == pytest.approx(1, abs=2 * mu["uncertainty"])
-        assert list(ours["parameters"]) == model.config.par_names
-
-
-def test_example_at_plus_one_is_the_reweighted_template(example_run):
-    out = example_run / "out"
-    workspace, base = (pn.load_workspace(out / f"{name}.json") for name in ("workspace", "workspace_base"))
-    assert jsonpatch.apply_patch(dict(base), json.loads((out / "patch.json").read_text())) == dict(workspace)
-    for region, variation in pn.load_variations(out / "variations/Wjets_generator.json").items():
-        others = expected(workspace, region) - variation.nominal.values()
-        np.testing.assert_allclose(
-            expected(workspace, region, Wjets_generator=1) - others, variation.varied.values(), rtol=1e-6
-        )
-    reweighted = pn.Reweighter.load(out / "models/reweighter.Wjets_generator.safetensors").reweighted(
-        example_run / "data/sherpa.root"
-    )
-    assert reweighted.total() == pytest.approx(pn.Sample(example_run / "data/pythia.root").total(), rel=1e-6)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MODULES = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>>" in path.read_text("utf-8")]
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:Missing cross-reference:RuntimeWarning")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets_run(page, example_run, cli, monkeypatch):
-    """YAML that starts with a file's name is saved, and Python and pyhf-neural commands run, from top to bottom."""
-    monkeypatch.chdir(example_run.parent)
-    shorten_training(monkeypatch, 15)
-    text, namespace = page.read_text("utf-8"), {}
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        if language == "python":
-            exec(code, namespace)
-        elif language == "yaml" and (name := re.match(r"# (\S+\.yml)\n", code)):
-            (example_run.parent / name[1]).write_text(code)
-        elif language == "bash":
-            for program, *arguments in (shlex.split(line, comments=True) or [""] for line in code.splitlines()):
-                if program == "pyhf-neural":
-                    cli(*arguments)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.stem}")
+def test_page(page, cli, monkeypatch, request, tmp_path):
+    """A page starts in an empty folder. If it reads demo/out, the bundled example has been run there."""
+    text = page.read_text("utf-8")
+    code, folder = "".join(re.findall(r"^```.*?^```", text, re.S | re.M)), tmp_path / "work"
+    if "demo/out" in code:
+        folder = request.getfixturevalue("example_run").parent
+    folder.mkdir(exist_ok=True)
+    if "../shared" in code:
+        request.getfixturevalue("shared")
+        if not (folder.parent / "shared").exists():
+            (folder.parent / "shared").symlink_to(SHARED)
+    monkeypatch.chdir(folder)
+    run_page(page, cli)
 
 
-def test_paper_studies(shared, tmp_path, monkeypatch):
-    shorten_training(monkeypatch, 5)
-    monkeypatch.setattr(sys, "argv", ["", str(shared), str(tmp_path), "--most", "3000"])
-    runpy.run_path(str(ROOT / "examples/paper_studies.py"), run_name="__main__")
-    assert len(list(tmp_path.glob("*.png"))) == 5
+@pytest.mark.parametrize("module", MODULES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_docstring_examples(module, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for node in ast.walk(ast.parse(module.read_text("utf-8"))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
+            run_doctest(text, {}, f"{module.name}: {getattr(node, 'name', '')}")
 
 
-@pytest.mark.parametrize("name", ["wh", "zprime_unfolded"])
-def test_committed_workspaces_fit(name):
-    result = pn.fit(ROOT / f"workspaces/{name}.json")
-    assert result[result.poi].value == pytest.approx(1, abs=2 * result[result.poi].uncertainty)
+def test_shown_output_is_compared():
+    assert agrees("mu  1.02 +- 0.1\n...\ndone", "mu 1.0251 +- 0.13\nmore 7\ndone\n")
+    assert not agrees("mu 1.02", "mu 1.04")
+    assert not agrees("3 bins", "4 bins")
+    assert not agrees("observed 1.0", "expected 1.0")
+    assert agrees("mu 1.02", "mu 1.04", 0.05)

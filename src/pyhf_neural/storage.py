@@ -13,7 +13,7 @@ from typing import Any
 from pyhf_neural.aliases import Json, PathLike
 from pyhf_neural.errors import UserError, reading
 
-FORMAT_VERSIONS = {"reweighter": 1, "unfolder": 1, "spectrum": 1, "variations": 1, "modifiers": 1}
+FORMAT_VERSIONS = {"reweighter": 2, "unfolder": 2, "spectrum": 2, "variations": 2, "modifiers": 1}
 _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
 

@@ -5,12 +5,12 @@ import sys
 
 import click
 
-from pyhf_neural.cli import fits, models, runs
+from pyhf_neural.cli import exports, fits, reweight, runs, unfold
 from pyhf_neural.errors import UserError
 
 
 @click.group(
-    commands=[*runs.COMMANDS, *models.COMMANDS, *fits.COMMANDS],
+    commands=[*runs.COMMANDS, reweight.reweight, unfold.unfold, *fits.COMMANDS, exports.export],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="pyhf-neural")

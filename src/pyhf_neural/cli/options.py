@@ -29,3 +29,5 @@ cluster = click.option(
     help="Spread the work over N local processes, or a Dask scheduler.",
 )
 seed = click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="The same seed gives the same result.")
+files = click.argument("files", nargs=-1, required=True, type=INPUT)
+tree = click.option("--tree", help="The tree's name, if it differs from the training's.")

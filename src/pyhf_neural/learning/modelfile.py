@@ -14,8 +14,13 @@ from pyhf_neural.errors import UserError, reading
 from pyhf_neural.storage import check_stamp, stamp, write_bytes
 
 
-def _digest(arrays: Mapping[str, Array]) -> str:
+def _digest(header: Json, arrays: Mapping[str, Array]) -> str:
+    """Version 1 covers only the arrays' bytes. Later versions also cover the header and how the bytes are read."""
     digest = hashlib.sha256()
+    if header["format_version"] > 1:
+        layout = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
+        described = {key: value for key, value in header.items() if key != "sha256"}
+        digest.update(json.dumps([described, layout], sort_keys=True).encode())
     for name in sorted(arrays):
         digest.update(arrays[name].tobytes())
     return digest.hexdigest()
@@ -23,7 +28,9 @@ def _digest(arrays: Mapping[str, Array]) -> str:
 
 def save_model(path: PathLike, kind: str, header: Json, parts: Mapping[str, Mapping[str, Array]]) -> None:
     arrays = {f"{part}/{name}": np.array(array, order="C") for part in parts for name, array in parts[part].items()}
-    header = stamp(kind) | header | {"sha256": _digest(arrays)}
+    # Through JSON first, so that the checksum sees the header as a reader will.
+    header = json.loads(json.dumps(stamp(kind) | header))
+    header["sha256"] = _digest(header, arrays)
     write_bytes(path, safetensors.numpy.save(arrays, metadata={"header": json.dumps(header)}))
 
 
@@ -32,7 +39,7 @@ def load_model(path: PathLike, kind: str) -> tuple[Json, dict[str, dict[str, Arr
         header = json.loads((file.metadata() or {}).get("header", "{}"))
         check_stamp(header, kind, path)
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if _digest(arrays) != header["sha256"]:
+    if _digest(header, arrays) != header.get("sha256"):
         raise UserError(f"{path} is damaged: its content doesn't match its checksum.")
     parts: dict[str, dict[str, Array]] = {}
     for key, array in arrays.items():

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyhf_neural.aliases import Json
-from pyhf_neural.config.analysis import Analysis, Systematic
+from pyhf_neural.config.analysis import Analysis
+from pyhf_neural.config.learned import LearnedSystematic
 from pyhf_neural.export.root import write_histograms
 from pyhf_neural.fitting.inference import Inference
-from pyhf_neural.pipeline import inputs, systematics, unfolding, workspaces
-from pyhf_neural.pipeline.systematics import Learned
+from pyhf_neural.pipeline import inputs, unfolding, workspaces
+from pyhf_neural.pipeline.learned import Learned, inject
 from pyhf_neural.storage import stamp, write_json
 from pyhf_neural.workspace.files import as_workspace, editable, make_patch, model_patch
 
@@ -23,7 +24,7 @@ class Likelihood:
     spectrum: Path | None
 
     @property
-    def systematics(self) -> dict[str, Systematic]:
+    def systematics(self) -> dict[str, LearnedSystematic]:
         samples = [*(self.analysis.samples if self.base else ()), *(self.analysis.predictions if self.spectrum else ())]
         return {name: each for name, each in self.analysis.systematics.items() if each.sample in samples}
 
@@ -57,7 +58,7 @@ class Likelihood:
                 }
                 record.append(where | {"action": "added", "detail": ""})
             else:
-                record += systematics.inject(spec, name, systematic, self.learned[name])
+                record += inject(spec, name, systematic, self.learned[name])
         if config and self.spectrum:
             channel = dict(unfolding.channel(self.analysis, config, self.spectrum, self.learned))
             spec = workspaces.combined(spec, channel, config.poi) if spec else channel

@@ -2,94 +2,16 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from pyhf_neural.aliases import Json
 from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.display import Table
-from pyhf_neural.events.jets import Side
-from pyhf_neural.pipeline import inputs
-from pyhf_neural.pipeline.systematics import Learned
-from pyhf_neural.report import fit_plots, reweight_plots, spectrum_plots
+from pyhf_neural.pipeline.learned import Learned
+from pyhf_neural.pipeline.learned_report import report_learned
+from pyhf_neural.pipeline.unfolding_report import report_spectrum
+from pyhf_neural.report import fit_plots
 from pyhf_neural.report.page import Page
-from pyhf_neural.results.closure import Closure
-from pyhf_neural.results.spectrum import Spectrum
-from pyhf_neural.results.variation import load_variations
-from pyhf_neural.storage import read_json
 
-POOR_FIT, LARGE_PULL, POOR_CLOSURE = 0.01, 3.0, 2.0
-
-
-def _closure(page: Page, side: Learned, path: Path) -> None:
-    closure = Closure(**read_json(path))
-    if closure.panels:
-        before, after = closure.chi2_ndf("nominal"), closure.chi2_ndf(closure.method)
-        page.check(
-            after < POOR_CLOSURE,
-            f"{side.label}: mean closure chi2/ndf is {after:.2f}, against {before:.2f} without reweighting.",
-        )
-    for note in closure.training["notes"]:
-        page.check(False, f"{side.label}: {note}")
-    page.heading(side.label)
-    page.table(closure.table())
-    page.table(
-        Table(
-            "Training",
-            ["quantity", "value"],
-            [
-                (key.replace("_", " "), value)
-                for key, value in closure.training.items()
-                if isinstance(value, int | float)
-            ],
-        )
-    )
-    page.figures(side.label, reweight_plots.closure(closure), wide=True)
-
-
-def _templates(page: Page, side: Learned) -> None:
-    for category, path in side.variations.items():
-        label = f"{side.label}, {category}" if category else side.label
-        for region, variation in load_variations(path).items():
-            page.figures(label, {region: reweight_plots.variation(variation, f"{label} in {region}")})
-            if variation.closure is None:
-                page.check(
-                    False,
-                    f"{label} in {region}: closure is untested, with no alternative that has this region's branches.",
-                )
-            else:
-                text = "{} in {}: the template closes with chi2/ndf {:.1f}/{}, p = {:.2g}."
-                failed = variation.nonclosure is not None
-                page.check(
-                    not failed,
-                    (text.replace("closes", "fails closure") if failed else text).format(
-                        label, region, *variation.closure
-                    ),
-                )
-        if variation.outside:
-            page.check(
-                False,
-                f"{label}: {variation.outside} event(s) lie beyond the training range. Their factors are bounded.",
-            )
-
-
-def _spectrum(page: Page, analysis: Analysis, path: Path) -> None:
-    assert analysis.unfolding
-    assert analysis.unfolding.data
-    spectrum, data = Spectrum.load(path), inputs.observed(analysis, analysis.unfolding.data)
-    for note in spectrum.notes:
-        page.check(False, note)
-    if not spectrum.notes:
-        page.check(True, "The unfolded data lie within what the model was trained for.")
-    truth, label = None, "truth"
-    if data.has(Side(spectrum.settings, "truth").expressions) and not analysis.unfolding.background:
-        truth = spectrum.fold(data).truth
-    elif analysis.predictions:
-        truth = np.sum(
-            [spectrum.fold(inputs.simulated(analysis, each)).truth for each in analysis.predictions.values()], axis=0
-        )
-        label = "prediction"
-    page.figures("unfolded", spectrum_plots.spectrum(spectrum, truth, label))
-    page.table(spectrum.table())
+POOR_FIT, LARGE_PULL = 0.01, 3.0
 
 
 def _fit(page: Page, analysis: Analysis, place: str, files: Json) -> None:
@@ -143,16 +65,10 @@ def write_report(
     provenance: Json,
 ) -> list[Path]:
     page = Page(folder)
-    page.section("Closure")
-    for side in sides:
-        if side.closure:
-            _closure(page, side, side.closure)
-    page.section("Templates")
-    for side in sides:
-        _templates(page, side)
+    report_learned(page, sides)
     page.section("Spectra")
     if spectrum:
-        _spectrum(page, analysis, spectrum)
+        report_spectrum(page, analysis, spectrum)
     page.section("Fits")
     for place, files in fits.items():
         _fit(page, analysis, place, files)

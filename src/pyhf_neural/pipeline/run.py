@@ -12,7 +12,8 @@ from pyhf_neural.config.analysis import load_analysis
 from pyhf_neural.config.yamlfile import read_yaml
 from pyhf_neural.display import Shown, Table
 from pyhf_neural.errors import UserError, about
-from pyhf_neural.pipeline import inputs, systematics, unfolding, workspaces
+from pyhf_neural.pipeline import inputs, unfolding, workspaces
+from pyhf_neural.pipeline.learned import check_fits, learn
 from pyhf_neural.pipeline.likelihoods import Likelihood, likelihoods
 from pyhf_neural.pipeline.steps import Steps
 from pyhf_neural.storage import protecting, read_json
@@ -68,8 +69,8 @@ def run(config: PathLike, output: PathLike) -> Run:
         learned = {}
         for name, systematic in analysis.systematics.items():
             with about(f"Systematic '{name}'"):
-                systematics.check_fits(analysis, name, base)
-                learned[name] = [systematics.learn(analysis, name, *side, steps) for side in systematic.sides.items()]
+                check_fits(analysis, name, base)
+                learned[name] = [learn(analysis, name, *side, steps) for side in systematic.sides.items()]
         spectrum = unfolding.measure(analysis, analysis.unfolding, steps) if analysis.unfolding else None
         fits = {
             place: _fit(each, place, steps) for place, each in likelihoods(analysis, learned, base, spectrum).items()

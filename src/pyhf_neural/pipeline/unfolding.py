@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pyhf
 
-from pyhf_neural.config.analysis import Analysis, Unfolding
+from pyhf_neural.config.analysis import Analysis
+from pyhf_neural.config.measurement import Unfolding
 from pyhf_neural.events.histograms import make_axis
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.pipeline import inputs
+from pyhf_neural.pipeline.learned import Learned, load
 from pyhf_neural.pipeline.steps import Steps
-from pyhf_neural.pipeline.systematics import Learned, load
+from pyhf_neural.pipeline.unfolder import train_unfolder, unfolder_inputs
 from pyhf_neural.results.response import Observable
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.workspace.unfolded import Prediction, spectrum_workspace
@@ -20,9 +22,9 @@ def measure(analysis: Analysis, config: Unfolding, steps: Steps) -> Path | None:
     """Train if need be, and return the spectrum's file, if there are data."""
     model = config.model or steps.file(
         "training the unfolder",
-        inputs.unfolder_inputs(analysis),
+        unfolder_inputs(analysis),
         "models/unfolder.safetensors",
-        lambda path: inputs.train_unfolder(analysis).save(path),
+        lambda path: train_unfolder(analysis).save(path),
     )
     if config.data is None:
         return None

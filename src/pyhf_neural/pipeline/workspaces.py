@@ -11,8 +11,8 @@ from pyhf_neural.events.histograms import as_hist, histograms, variances, yields
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.fitting.inference import Inference
 from pyhf_neural.pipeline import inputs
+from pyhf_neural.pipeline.inputs import binnings
 from pyhf_neural.pipeline.steps import Steps
-from pyhf_neural.pipeline.systematics import binnings
 from pyhf_neural.storage import file_name, read_json, write_json
 from pyhf_neural.workspace.build import build_workspace
 from pyhf_neural.workspace.files import as_workspace, load_workspace, samples

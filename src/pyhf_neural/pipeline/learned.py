@@ -2,14 +2,15 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyhf_neural.aliases import Json
-from pyhf_neural.config.analysis import Analysis, Region, Side, Systematic
+from pyhf_neural.config.analysis import Analysis
+from pyhf_neural.config.learned import LearnedSystematic, Side
+from pyhf_neural.config.reweighting import ReweighterSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.events.histograms import Binning, make_axis
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.pipeline import inputs
 from pyhf_neural.pipeline.steps import Steps
@@ -22,13 +23,31 @@ if TYPE_CHECKING:
     from pyhf_neural.reweight.reweighter import Reweighter
 
 
-def binnings(regions: dict[str, Region], *limits: list[str]) -> dict[str, Binning]:
-    """The regions that are in each of `limits`, where an empty one allows all."""
-    return {
-        name: Binning(make_axis(region.observable, region.bins), region.cut)
-        for name, region in regions.items()
-        if all(name in limit for limit in limits if limit)
-    }
+def alternative(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> Sample | None:
+    """What an alternative doesn't set, it takes from its nominal sample."""
+    if side.alternative is None:
+        return None
+    nominal, own = analysis.simulations[systematic.sample], side.alternative.model_dump(exclude_unset=True)
+    if nominal.sum_of_weights and "sum_of_weights" not in own:
+        raise UserError(f"Sample '{systematic.sample}' has a sum_of_weights, so its alternative needs its own.")
+    return inputs.simulated(analysis, nominal.model_copy(update=own))
+
+
+def reweighter_settings(analysis: Analysis, systematic: LearnedSystematic) -> dict[str, Any]:
+    settings = systematic.model_dump(include=set(ReweighterSettings.model_fields))
+    # The DSNN never reads observables: for it they are only for closure.
+    settings |= {"objects": analysis.objects, "observables": []} if systematic.method == "dsnn" else {}
+    return settings | {"layout": analysis.layout, "seed": analysis.seed}
+
+
+def train_reweighter(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> "Reweighter":
+    from pyhf_neural.reweight.reweighter import Reweighter
+
+    target = alternative(analysis, systematic, side)
+    if target is None:
+        raise UserError("This systematic has no alternative sample to train on.")
+    nominal = inputs.simulated(analysis, analysis.simulations[systematic.sample])
+    return Reweighter(**reweighter_settings(analysis, systematic)).fit(nominal, target)
 
 
 def load(model: Path) -> "Reweighter":
@@ -60,21 +79,23 @@ def _check_exclusive(sample: Sample, categories: dict[str, str]) -> None:
 
 
 def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Steps) -> Learned:
-    systematic: Systematic = analysis.systematics[name]
+    systematic: LearnedSystematic = analysis.systematics[name]
     config, bare = analysis.simulations[systematic.sample], inputs.unscaled(analysis)
     label, stem = (name, file_name(name)) if side_name == "up" else (f"{name} (down)", f"{file_name(name)}.down")
-    pair = [inputs.simulated(bare, config), inputs.alternative(bare, systematic, side)]
+    pair = [inputs.simulated(bare, config), alternative(bare, systematic, side)]
     model = side.model or steps.file(
         f"training for {label}",
-        [inputs.reweighter_settings(bare, systematic), pair],
+        [reweighter_settings(bare, systematic), pair],
         f"models/reweighter.{stem}.safetensors",
-        lambda path: inputs.train_reweighter(bare, systematic, side).save(path),
+        lambda path: train_reweighter(bare, systematic, side).save(path),
     )
     regions = (
-        binnings(analysis.regions, systematic.regions, config.regions) if systematic.sample in analysis.samples else {}
+        inputs.binnings(analysis.regions, systematic.regions, config.regions)
+        if systematic.sample in analysis.samples
+        else {}
     )
     described = {key: analysis.regions[key].model_dump(exclude={"blind"}) for key in regions}
-    nominal, target = inputs.simulated(analysis, config), inputs.alternative(analysis, systematic, side)
+    nominal, target = inputs.simulated(analysis, config), alternative(analysis, systematic, side)
     # An alternative that exists only at generator level lacks the analysis' branches, and can't be compared there.
     wanted = [text for binning in regions.values() for text in binning.expressions]
     comparable = target is not None and target.has([*wanted, *systematic.categories.values()])
@@ -114,7 +135,7 @@ def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Step
     return Learned(label, model, variations, closure)
 
 
-def inject(spec: Json, name: str, systematic: Systematic, sides: list[Learned]) -> list[Json]:
+def inject(spec: Json, name: str, systematic: LearnedSystematic, sides: list[Learned]) -> list[Json]:
     """Add a systematic's modifiers to a workspace's dict, and return the record of it."""
     injection = Injection(
         spec, systematic.sample, effect=systematic.effect, prune=systematic.prune, replace=systematic.replace
@@ -137,7 +158,7 @@ def check_fits(analysis: Analysis, name: str, base: Json | None) -> None:
     systematic = analysis.systematics[name]
     if systematic.sample not in analysis.samples:
         return
-    regions = binnings(analysis.regions, systematic.regions, analysis.samples[systematic.sample].regions)
+    regions = inputs.binnings(analysis.regions, systematic.regions, analysis.samples[systematic.sample].regions)
     if base is None or not regions:
         raise UserError("it acts in no region. List the channels' observables and bins under 'regions'.")
     for region, binning in regions.items():
