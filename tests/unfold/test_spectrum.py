@@ -7,7 +7,7 @@ import toys
 from helpers import expected, histogram
 
 import pyhf_neural as pn
-from pyhf_neural.unfold.simulation import _between_processes
+from pyhf_neural.unfold.measurement.simulated import _between_processes
 
 EDGES = [20, 28, 38, 50, 70, 100, 130, 160, 250]
 AXIS = hist.axis.Variable(EDGES, name="pt")

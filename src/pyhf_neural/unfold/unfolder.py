@@ -20,8 +20,8 @@ from pyhf_neural.learning.training import device, seeded
 from pyhf_neural.parallel import portable
 from pyhf_neural.results.response import Observable
 from pyhf_neural.results.spectrum import Spectrum
-from pyhf_neural.unfold.counting import Counter
-from pyhf_neural.unfold.measurement import Measurement
+from pyhf_neural.unfold.measurement.counting import Counter
+from pyhf_neural.unfold.measurement.spectra import Measurement
 from pyhf_neural.unfold.model import Conditioning, Model
 from pyhf_neural.unfold.moments import Moments
 from pyhf_neural.unfold.pairs import Pairs, read_pairs

@@ -18,7 +18,7 @@ from pyhf_neural.errors import UserError
 from pyhf_neural.events.jets import Jets, group_events, observe
 from pyhf_neural.parallel import parallel_map
 from pyhf_neural.results.response import Axis, Cells, Observable, Response, values_of
-from pyhf_neural.unfold.counting import Counter, counts, event_blocks
+from pyhf_neural.unfold.measurement.counting import Counter, counts, event_blocks
 from pyhf_neural.unfold.pairs import Pairs
 from pyhf_neural.unfold.prior import Prior
 

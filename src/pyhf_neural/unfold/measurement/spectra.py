@@ -14,9 +14,9 @@ from pyhf_neural.errors import UserError
 from pyhf_neural.events.jets import Jets
 from pyhf_neural.results.response import Axis, Observable
 from pyhf_neural.results.spectrum import FEWEST_ENTRIES, Spectrum
-from pyhf_neural.unfold.counting import Counter, Tally
+from pyhf_neural.unfold.measurement.counting import Counter, Tally
+from pyhf_neural.unfold.measurement.simulated import simulate
 from pyhf_neural.unfold.pairs import Pairs
-from pyhf_neural.unfold.simulation import simulate
 
 log = logging.getLogger(__name__)
 
