@@ -74,7 +74,7 @@ def test_interrupted_run_resumes_to_the_same_workspace(folder, rerun, monkeypatc
 
 
 def test_new_format_version_redoes_steps(rerun, monkeypatch):
-    monkeypatch.setitem(steps.FORMAT_VERSIONS, "variations", 2)
+    monkeypatch.setitem(steps.FORMAT_VERSIONS, "variations", 99)
     assert "templates for generator" in redone(rerun(REWEIGHTING))
 
 
