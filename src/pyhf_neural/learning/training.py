@@ -3,7 +3,9 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -11,17 +13,67 @@ import torch
 from torch import Tensor, nn
 
 from pyhf_neural.errors import UserError
-from pyhf_neural.parallel import parallel_map
+from pyhf_neural.parallel import one_blas_thread, parallel_map
 from pyhf_neural.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-CHECKS = 10
+CHECKS = 10  # Points on a learning curve, each of which is also a check for divergence.
 _seeding = threading.Lock()
+_cores: ContextVar[int | None] = ContextVar("cores", default=None)
 
 
 def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class _SinglePrecision:
+    """torch has one default dtype for all threads, so the first to enter sets it and the last to leave restores it."""
+
+    def __init__(self) -> None:
+        self.lock, self.inside, self.users = threading.Lock(), 0, torch.float32
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.inside:
+                self.users = torch.get_default_dtype()
+                torch.set_default_dtype(torch.float32)
+            self.inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.inside -= 1
+            if not self.inside:
+                torch.set_default_dtype(self.users)
+
+
+_single_precision = _SinglePrecision()
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Use torch with known settings, and leave the user's as they were. It is also a decorator: `@isolated()`.
+
+    Inside, tensors are single precision, gradients and autocasting are off, and each operation has one thread:
+    idle OpenMP and BLAS threads spin, which doubles the CPU time on a busy machine. `across_cores` uses the other
+    cores. It nests. A generator must not yield inside it, or the settings would reach its caller.
+    """
+    if _cores.get() is not None:
+        yield
+        return
+    cores = torch.get_num_threads()
+    with ExitStack() as stack:
+        stack.callback(_cores.reset, _cores.set(cores))
+        stack.callback(torch.set_num_threads, cores)
+        torch.set_num_threads(1)
+        stack.enter_context(_single_precision)
+        stack.enter_context(one_blas_thread())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device().type, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield
 
 
 @contextmanager
@@ -32,24 +84,20 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+@isolated()
 def across_cores(
     function: Callable[[Item], Result], items: Sequence[Item], *, label: str | None = None
 ) -> list[Result]:
     """Give each item a core of its own. Small networks scale far better this way than within one operation.
 
-    Gradients are off, except inside `train`.
+    There are as many cores as the user allows torch. Gradients are off, except inside `train`.
     """
-    cores = torch.get_num_threads()
+    return list(parallel_map(partial(_on_one_core, function), items, label=label, threads=_cores.get() or 1))
 
-    def on_one_core(item: Item) -> Result:
-        torch.set_num_threads(1)
-        with torch.no_grad():
-            return function(item)
 
-    try:
-        return list(parallel_map(on_one_core, items, label=label, threads=cores))
-    finally:
-        torch.set_num_threads(cores)
+@isolated()
+def _on_one_core(function: Callable[[Item], Result], item: Item) -> Result:
+    return function(item)
 
 
 def mlp(*sizes: int, activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:

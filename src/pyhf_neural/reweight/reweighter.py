@@ -18,7 +18,7 @@ from pyhf_neural.events.histograms import Binning
 from pyhf_neural.events.objects import infer, resolve
 from pyhf_neural.events.sample import Chunk, Sample, as_sample
 from pyhf_neural.learning.modelfile import load_model, restore, save_model, state_of
-from pyhf_neural.learning.training import across_cores, device
+from pyhf_neural.learning.training import across_cores, device, isolated
 from pyhf_neural.results.closure import Closure
 from pyhf_neural.results.variation import Variation
 from pyhf_neural.reweight.calibration import SIGNIFICANT, Ratio, calibrate
@@ -124,7 +124,7 @@ class Reweighter(Shown):
             learner = DeepSets(slots, self.settings.preset == "paper")
         return learner, [np.concatenate(parts) for parts in tables], weights
 
-    @torch.no_grad()
+    @isolated()
     def fit(self, nominal: Any, alternative: Any) -> Self:
         samples = [self.sample(nominal), self.sample(alternative)]
         learner, inputs, weights = self._read(samples)
@@ -173,6 +173,7 @@ class Reweighter(Shown):
         save_model(path, "reweighter", header, {"ratio": state_of(self.ratio)})
 
     @classmethod
+    @isolated()
     def load(cls, path: PathLike) -> Self:
         header, parts = load_model(path, "reweighter")
         reweighter, state = cls(seed=header["seed"], **header["settings"]), parts["ratio"]
