@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 import pyhf_neural as pn
 from pyhf_neural.workspace.files import make_patch, model_patch
+from pyhf_neural.workspace.modifiers import Injection
+from pyhf_neural.workspace.shapes import ALPHAS, positive_range, split
 
 WHERE = {"name": "gen", "sample": "b", "channel": "SR"}
 
@@ -171,3 +173,47 @@ def test_our_bounds_do_not_bind():
 def test_building_refusals(templates, data, message):
     with pytest.raises(pn.UserError, match=message):
         pn.build_workspace({"SR": {"s": templates}}, normfactors={"s": "mu"}, data=data)
+
+
+@given(st.lists(st.floats(0.01, 60), min_size=4, max_size=4))
+def test_the_positive_range_is_that_of_pyhf(ratios):
+    nominal = np.array([10.0, 20])
+    modifiers = split("gen", nominal, nominal * ratios[:2], nominal * ratios[2:])
+    sample = {"name": "b", "data": nominal.tolist(), "modifiers": modifiers}
+    model = pyhf.Model({"channels": [{"name": "SR", "samples": [sample]}]}, poi_name=None, batch_size=len(ALPHAS))
+    positive = (model.expected_actualdata(ALPHAS[:, None]) > 0).all(axis=1)
+    low, high = np.searchsorted(ALPHAS, positive_range([(nominal, modifiers)]))
+    assert positive[low : high + 1].all()
+    # One step further, a yield is not positive, or is 0 to within rounding.
+    beyond = model.expected_actualdata(ALPHAS[:, None])[[i for i in (low - 1, high + 1) if 0 <= i < len(ALPHAS)]]
+    assert (beyond.min(axis=1) < 1e-6 * abs(beyond).max(axis=1) + 1e-6).all()
+
+
+def test_categories_add_up():
+    nominal, workspace = np.array([100.0, 100]), workspace_of([100.0, 100])
+    for name, part, factor in (("soft", np.array([90.0, 20]), 1.3), ("hard", np.array([10.0, 80]), 0.9)):
+        each = pn.Variation(histogram(nominal), histogram(nominal + (factor - 1) * part), unaffected=nominal - part)
+        workspace = pn.add_variation(workspace, each, **WHERE | {"name": name})
+    np.testing.assert_allclose(expected(workspace, soft=1, hard=1, mu=0), [126, 98])
+
+
+def test_a_pruned_replacement_removes_the_old_modifiers():
+    again = pn.Variation(histogram([10.0, 20]), histogram([10.0, 20.001]))
+    replaced = pn.add_variation(varied([10.0, 20], [12.0, 25]), again, replace=True, prune=0.01, **WHERE)
+    assert "gen" not in dict(replaced.modifiers)
+
+
+@pytest.mark.parametrize(
+    ("nominal", "up"), [([1.0, 0, 4], [0.0, 1, 6]), ([0.0, 0, 0], [0.0, 2, 0]), ([1.0, 0, 0], [0.0] * 3)]
+)
+def test_sparse_filled_templates_are_taken_as_they_are(nominal, up):
+    templates = {"s": histogram([1.0, 1, 1]), "b": histogram([1.0, 1, 1]), "large": histogram([500.0] * 3)}
+    spec = copy.deepcopy(dict(pn.build_workspace({"SR": templates}, normfactors={"s": "mu"})))
+    next(sample for sample in spec["channels"][0]["samples"] if sample["name"] == "b")["data"] = nominal
+    injection = Injection(spec, "s").on("b", filled=True)
+    injection.variation("gen", "SR", pn.Variation(histogram(nominal), histogram(up)), None, nonclosure=False)
+    workspace, (nominal, up) = pyhf.Workspace(spec), np.array([nominal, up])
+    hi = up.sum() / nominal.sum() if up.any() and nominal.any() else 1
+    np.testing.assert_allclose(expected(workspace, gen=1, mu=0), 500 + up)
+    np.testing.assert_allclose(expected(workspace, gen=-1, mu=0), 500 + (2 - hi) * (2 * nominal - up / hi))
+    assert workspace.model().config.param_set("gen").suggested_bounds == [(-5, 5)]
