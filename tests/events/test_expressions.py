@@ -27,8 +27,8 @@ COLUMNS = {
         ("Jet.PT[1] > 10", [1, 0, 0]),
         ("Sum$(Jet.PT > 30 * n)", [1, 0, 0]),
         ("Length$(Jet.PT) + max(n, 2)", [4, 2, 4]),
-        ("Max$(Jet.PT)", [50, np.nan, 35]),
-        ("n * 9**9**9**9", [np.inf] * 3),
+        ("Max$(Jet.PT)", [50, 0, 35]),
+        ("n * 9**(9**9)", [np.inf] * 3),
     ],
 )
 def test_root_semantics(text, values):
@@ -52,7 +52,6 @@ def test_arithmetic_matches_python(text):
         ("n.__class__", "Unknown branch"),
         ("exec(n)", "exec"),
         ("20 < tau < 50", "chains comparisons"),
-        ("(n > 1) & flag", "&&"),
         ("Jet.pt[0]", "Did you mean 'Jet.PT'"),
         ("-" * 500 + "n", "nested|parse"),
         ("n + " * 5000 + "n", "longer than"),

@@ -52,12 +52,18 @@ class Layout(Settings):
     weight: str | None = None
     objects: dict[str, ObjectSpec] = {}
     unfolding: dict[str, Any] = {}
+    event_unfolding: dict[str, Any] = {}
 
 
 @cache
 def _layouts() -> dict[str, Layout]:
     content = yaml.safe_load(files(__package__).joinpath("layouts.yml").read_bytes())
     return {name: Layout.parse(layout) for name, layout in content.items()}
+
+
+def generator_weights() -> list[str]:
+    """The expressions under which the known layouts store the generator's weight."""
+    return [layout.weight for layout in _layouts().values() if layout.weight]
 
 
 def layout_of(name: str | None, objects: Mapping[str, Any] | None = None) -> Layout:

@@ -1,88 +1,68 @@
 """A sample: events from files or arrays, with their cut and weights, read chunk by chunk."""
 
 import copy
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol, TypeVar
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, TypeVar
 
-import numpy as np
+from pyhf_neural.config.objects import Layout, layout_of
+from pyhf_neural.errors import UserError, unknown
+from pyhf_neural.events.chunk import Chunk
+from pyhf_neural.events.expressions import both
+from pyhf_neural.events.locations import Location, fingerprint
+from pyhf_neural.events.parts import Factor, Normalisation, Part, can_evaluate, open_sources, with_friends
+from pyhf_neural.events.reading import Treatment, generated_sum, read_parts
 
-from pyhf_neural.aliases import Array
-from pyhf_neural.errors import UserError
-from pyhf_neural.events import expressions
-from pyhf_neural.events.sources import Arrays, Columns, Piece, Source, expand, open_file
-from pyhf_neural.parallel import parallel_map, portable
+__all__ = ["Chunk", "Factor", "Sample", "as_sample", "map_together"]
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Some entries of one file: `entry` counts within the file, and `row` within the whole sample."""
-
-    origin: str
-    columns: Columns
-    entry: Array
-    row: Array
-    weight: Array
-
-    def __len__(self) -> int:
-        return len(self.entry)
-
-    def where(self, keep: Array) -> "Chunk":
-        if keep.all():
-            return self
-        columns = {name: values[keep] for name, values in self.columns.items()}
-        return Chunk(self.origin, columns, self.entry[keep], self.row[keep], self.weight[keep])
-
-    def raw(self, expression: str) -> Any:
-        """One value or one list per entry, unchecked."""
-        values = expressions.evaluate(expression, self.columns)
-        return np.full(len(self), values) if values.ndim == 0 else values
-
-    def values(self, expression: str, *, absent: float | None = None) -> Array:
-        """One finite number per entry. `absent` stands in where an entry has none, as past the end of a list."""
-        values = self.raw(expression)
-        if values.ndim > 1:
-            raise UserError(f"'{expression}' is a list per entry. Pick one value, with [0], Sum$() or Max$().")
-        if absent is not None:
-            values = np.where(np.isnan(values), absent, values)
-        self.require(np.isfinite(values), expression)
-        return values
-
-    def passes(self, cut: str | None) -> Array:
-        if cut is None:
-            return np.ones(len(self), dtype=bool)
-        # A comparison with NaN is false, which would drop a corrupt event without a word.
-        for name in expressions.branches(cut, self.columns, self.origin):
-            if self.columns[name].ndim == 1:
-                self.values(name)
-        return self.values(cut) != 0
-
-    def require(self, good: Array, expression: str) -> None:
-        if not good.all():
-            raise UserError(
-                f"{self.origin}: '{expression}' is NaN, infinite or absent in entry {self.entry[np.argmin(good)]}."
-            )
-
-
-class Factor(Protocol):
-    """Something that multiplies each event's weight."""
-
-    @property
-    def expressions(self) -> list[str]: ...
-
-    def __call__(self, chunk: Chunk) -> Array: ...
-
-
 class Sample:
-    """Events from file names or patterns, or from arrays by name (dict, awkward, pandas or Arrow).
+    """Events from files or arrays, with their cut and weights. Nothing but the files' headers is read until needed.
 
-    `weight` is an expression; without it, a branch called `weight` is used where there is one. `scale`
-    multiplies every weight. With `cross_section`, the weights are first scaled to add up to it, over
-    all entries before `cut`; give `sum_of_weights` where the files hold only some of the generated events.
+    Parameters
+    ----------
+    events
+        A file name, pattern or URL, or a list of them; `file.root:Tree` names the tree. Or arrays by name, as a
+        dict, an awkward array, a pandas frame or an Arrow table.
+    weight
+        An expression for each event's weight. The default is the layout's generator weight, else a branch called
+        `weight`, else 1.
+    cut
+        An expression that the events must pass.
+    tree
+        The TTree or RNTuple, where a file has several.
+    scale
+        A factor on every weight, such as the luminosity in 1/pb.
+    cross_section
+        In pb. Every weight is multiplied by it, and divided by the sum of generator weights of all generated
+        events. That sum is read from NanoAOD's `Runs` tree, or else taken over all entries, before the cut.
+    sum_of_weights
+        That sum, for files that hold only some of the generated events and don't record it.
+    generator_weight
+        The factor of `weight` that comes from the generator, where that is not plain.
+    recorded
+        True for recorded data, which count once each. False for simulation, which must then have the layout's
+        weight. By default the sample takes the weight that its files have.
+    layout
+        The name of a file layout, such as "nanoaod", which gives the default tree and weight.
+    friends
+        More columns for the same events: patterns with one file for each of the sample's, `":Tree"` for another
+        tree of the same files, or arrays.
+
+    Examples
+    --------
+    >>> from pyhf_neural import Sample
+    >>> events = {"Jet_pt": [[80.0, 35.0], [45.0], []], "weight": [2.0, 1.0, 1.0], "sf": [0.9, 0.9, 1.0]}
+    >>> sample = Sample(events, weight="weight * sf", cut="Jet_pt[0] > 50", cross_section=10)
+    >>> sample.total()
+    4.5
+    >>> sample.substituted({"Jet_pt": "1.2 * Jet_pt"}).total()
+    6.75
     """
 
     def __init__(
@@ -95,97 +75,290 @@ class Sample:
         scale: float = 1.0,
         cross_section: float | None = None,
         sum_of_weights: float | None = None,
+        generator_weight: str | None = None,
+        recorded: bool | None = None,
+        layout: str | Layout | None = None,
+        friends: Any = (),
     ) -> None:
-        names = [events] if isinstance(events, str | os.PathLike) else events
-        self.paths = expand(list(names)) if isinstance(names, list | tuple) else []
-        sources = [open_file(path, tree) for path in self.paths] or [Arrays(events)]
-        self.sources: list[Source] = [source for source in sources if source.size] or sources[:1]
-        if weight is None:
-            weight = "weight" if any("weight" in source.branches for source in self.sources) else "1"
-        self.weight, self.scale, self.stride = weight, 1.0, 1
-        self.cut: str | None = None
-        self.factor: Factor | None = None
-        if cross_section is not None:
-            total = self.total() if sum_of_weights is None else sum_of_weights
-            if total <= 0:
-                raise UserError(
-                    f"The weights of {self} add up to {total:g}, so they can't be scaled to a cross-section."
-                )
-            scale *= cross_section / total
-        self.cut, self.scale = cut, scale
+        layout = layout if isinstance(layout, Layout) else layout_of(layout)
+        normalisation = _normalisation(cross_section, sum_of_weights, _text(generator_weight), recorded)
+        sources = with_friends(open_sources(events, tree, layout.tree), friends)
+        part = Part(sources, recorded, _text(weight), layout.weight, cuts=_cuts(cut), normalisation=normalisation)
+        self._parts, self.scale, self.stride = [part], _finite(scale), 1
+
+    @classmethod
+    def joined(cls, samples: Iterable[Any]) -> "Sample":
+        """One sample of several parts, each with its own files, weight, cut and normalisation.
+
+        Examples
+        --------
+        >>> from pyhf_neural import Sample
+        >>> low = Sample({"HT": [120.0, 180.0]}, cross_section=30)
+        >>> high = Sample({"HT": [250.0, 300.0, 700.0, 900.0]}, cross_section=2)
+        >>> Sample.joined([low, high]).selected("HT > 150").total()
+        17.0
+        """
+        parts = [as_sample(each) for each in samples]
+        if not parts:
+            raise UserError("A sample needs at least one part.")
+        if len({bool(each.recorded) for each in parts}) > 1:
+            raise UserError("A sample's parts must be all recorded data, or all simulation.")
+        if any(each.stride > 1 for each in parts):
+            raise UserError("Thin a sample after joining its parts, so that all lose the same share.")
+        whole = parts[0]._with([replace(p, scale=p.scale * each.scale) for each in parts for p in each._parts])
+        whole.scale = 1.0
+        return whole
 
     def __repr__(self) -> str:
-        more = len(self.sources) - 1
-        return self.sources[0].name + (f" and {more} more file(s)" if more else "")
+        first, *more = (source for part in self._parts for source in part.filled)
+        return first.name + (f" and {len(more)} more file(s)" if more else "")
 
     def __len__(self) -> int:
-        return sum(source.size for source in self.sources)
+        """The number of entries, before the cut."""
+        return sum(part.size_of(source) for part in self._parts for source in part.sources)
+
+    @property
+    def parts(self) -> list["Sample"]:
+        """Each part as a sample of its own."""
+        return [self._with([part]) for part in self._parts]
+
+    @property
+    def recorded(self) -> bool:
+        """Whether the events are recorded data."""
+        return bool(self._parts[0].recorded)
+
+    @property
+    def weight(self) -> str:
+        """The weight's expression. Those of parts that differ are separated by " | "."""
+        weights = (
+            " * ".join(f"({text})" for text in (part.weight, *texts)) if texts else part.weight
+            for part in self._parts
+            for texts in [[factor for factor in part.factors if isinstance(factor, str)]]
+        )
+        return " | ".join(dict.fromkeys(weights))
+
+    @property
+    def weight_given(self) -> bool:
+        """Whether the weight was given, rather than found by default."""
+        return all(part.given_weight or part.varied_weight for part in self._parts)
+
+    @property
+    def cut(self) -> str | None:
+        """The cut that every event passes. For parts with different cuts, that is any one of them."""
+        cuts = list(dict.fromkeys(reduce(both, part.cuts, None) for part in self._parts))
+        if len(cuts) == 1 or None in cuts:
+            return None if None in cuts else cuts[0]
+        return " || ".join(f"({cut})" for cut in cuts)
 
     @property
     def branches(self) -> list[str]:
-        return list(self.sources[0].branches)
+        """The branches that all files have."""
+        first, *others = (source.branches for part in self._parts for source in part.filled)
+        common = set(first).intersection(*others)
+        return [name for name in first if name in common]
 
     @property
     def tree(self) -> str | None:
-        return getattr(self.sources[0], "tree", None)
+        """The first file's tree."""
+        return next((tree for _, tree in self._parts[0].filled[0].files), None)
+
+    @property
+    def files(self) -> list[Location]:
+        """Every file that is read, friends included: a path, or a URL as text."""
+        sources = (source for part in self._parts for source in part.sources)
+        return list(dict.fromkeys(location for source in sources for location, _ in source.files))
+
+    @property
+    def paths(self) -> list[Path]:
+        """The local ones of `files`."""
+        return [location for location in self.files if isinstance(location, Path)]
+
+    @property
+    def input_key(self) -> Hashable:
+        """Equal for samples that read the same entries, whatever their weights and cuts, and so can share a pass."""
+        return tuple((*(source.key for source in part.sources), part.head) for part in self._parts)
+
+    @property
+    def sum_of_weights(self) -> float | None:
+        """The sum of generator weights that `cross_section` is divided by, or None without a cross-section."""
+        part, *more = self._parts
+        if more:
+            raise UserError("Each of a sample's parts has a sum of weights of its own.")
+        return None if part.normalisation is None else generated_sum(part, part.normalisation)
+
+    def description(self) -> list[Any]:
+        """All that decides the sample's events and weights, as JSON but for the local files, which are paths."""
+        return [self.scale, self.stride, *map(_description, self._parts)]
+
+    def _with(self, parts: list[Part]) -> "Sample":
+        other = copy.copy(self)
+        other._parts = parts
+        return other
+
+    def _each(self, change: Callable[[Part], dict[str, Any]]) -> "Sample":
+        return self._with([replace(part, **change(part)) for part in self._parts])
 
     def changed(self, **changes: Any) -> "Sample":
-        """A copy with another `weight`, `cut`, `scale` or `factor`."""
-        other = copy.copy(self)
-        vars(other).update(changes)
-        return other
+        """A copy with another `weight`, `cut` or `scale`. The normalisation stays that of the nominal weight."""
+        other, fields = copy.copy(self), dict[str, Any]()
+        for name, value in changes.items():
+            if name == "weight":
+                fields["varied_weight"] = _text(value)
+            elif name == "cut":
+                fields["cuts"] = _cuts(value)
+            elif name == "scale":
+                other.scale = _finite(value)
+            elif name == "factor":
+                other = other.times(value) if value else other._each(lambda _: {"factors": ()})
+            else:
+                raise unknown("setting", name, ["weight", "cut", "scale"])
+        return other._each(lambda _: fields)
 
     def selected(self, cut: str | None) -> "Sample":
         """The events that also pass `cut`."""
-        return self.changed(cut=f"({self.cut}) && ({cut})" if self.cut and cut else self.cut or cut)
+        return self._each(lambda part: {"cuts": part.cuts + _cuts(cut)})
+
+    def scaled(self, factor: float) -> "Sample":
+        """The sample with every weight multiplied by a number."""
+        return self.changed(scale=self.scale * factor)
+
+    def times(self, factor: str | Factor) -> "Sample":
+        """The sample with every weight multiplied by an expression, or by a model's factors."""
+        return self._each(lambda part: {"factors": (*part.factors, factor)})
+
+    def unweighted(self) -> "Sample":
+        """The same events, each with a weight of 1."""
+        plain = {"varied_weight": "1", "factors": (), "scale": 1.0, "normalisation": None}
+        return self._each(lambda _: plain).changed(scale=1.0)
+
+    def substituted(self, replacements: Mapping[str, str]) -> "Sample":
+        """A variation in which every expression reads a replacement, such as `Jet_pt_up`, where it names a branch.
+
+        That holds for the cut, the weight, observables and a model's inputs, but not for the normalisation.
+        """
+        texts = {name: str(text) for name, text in replacements.items()}
+        return self._each(lambda part: {"substitutions": (*part.substitutions, texts)}) if texts else self
+
+    def head(self, entries: int) -> "Sample":
+        """Only the first entries of each file. The weights are not scaled up."""
+        if entries < 1:
+            raise UserError("The head of a file is at least one entry.")
+        return self._each(lambda part: {"head": min(entries, part.head or entries)})
 
     def thinned(self, most: int) -> "Sample":
         """Every nth entry, so that about `most` remain. The weights are not scaled up."""
-        return self.changed(stride=max(1, -(-len(self) // most)))
+        other = copy.copy(self)
+        other.stride = max(1, -(-len(self) // most))
+        return other
 
     def has(self, wanted: Iterable[str]) -> bool:
-        try:
-            self._needed(self.sources[0], wanted)
-        except UserError:
-            return False
-        return True
+        """Whether every file has the branches that some expressions read."""
+        texts = list(wanted)
+        return all(
+            can_evaluate(texts, source.branches, part.substitutions) for part in self._parts for source in part.filled
+        )
 
     def total(self) -> float:
+        """The sum of weights after the cut."""
         return float(sum(self.map(lambda chunk: chunk.weight.sum(), [], label="Summing weights")))
 
     def map(self, function: Callable[[Chunk], Result], wanted: Sequence[str], *, label: str) -> Iterator[Result]:
         """Apply a function to every chunk, in order, reading only what the `wanted` expressions need."""
-        tasks, first_row = [], 0
-        for source in self.sources:
-            needed = self._needed(source, wanted)
-            tasks += [(piece, needed, first_row) for piece in source.pieces(needed)]
-            first_row += source.size
-        work = partial(_process, function, self.changed(sources=[]))
-        for results in parallel_map(portable(work), tasks, label=label):
-            yield from results
-
-    def _needed(self, source: Source, wanted: Iterable[str]) -> set[str]:
-        texts = [*wanted, self.weight, self.cut or "1", *(self.factor.expressions if self.factor else [])]
-        return {name for text in texts for name in expressions.branches(text, source.branches, source.name)}
+        return map_together([self], partial(_on_only_chunk, function), wanted, label=label)
 
 
-def _process(
-    function: Callable[[Chunk], Result], sample: Sample, task: tuple[Piece, set[str], int]
+def map_together(
+    samples: Sequence[Sample], function: Callable[[list[Chunk]], Result], wanted: Sequence[str], *, label: str
 ) -> Iterator[Result]:
-    piece, needed, first_row = task
-    start = piece.start
-    for size, columns in piece.source.read(needed, piece.start, piece.stop):
-        entry = np.arange(start, start + size)
-        start += size
-        chunk = Chunk(piece.source.name, columns, entry, entry + first_row, np.ones(size))
-        chunk = chunk.where(chunk.passes(sample.cut) & (chunk.row % sample.stride == 0))
-        if len(chunk):
-            chunk.weight[:] = (
-                chunk.values(sample.weight) * sample.scale * (sample.factor(chunk) if sample.factor else 1)
-            )
-            yield function(chunk)
+    """Read the files of samples with one `input_key` once. The function gets a chunk of each, which may be empty."""
+    if len({each.input_key for each in samples}) != 1:
+        raise ValueError("Samples that are read together must have the same input_key.")
+    treatments = [
+        [Treatment.of(each._parts[index], each.scale, each.stride) for each in samples]
+        for index in range(len(samples[0]._parts))
+    ]
+    return read_parts(samples[0]._parts, treatments, function, wanted, label)
 
 
-def as_sample(events: Any, *, tree: str | None = None, weight: str | None = None) -> Sample:
-    """Let the API take files and arrays wherever it takes a Sample."""
-    return events if isinstance(events, Sample) else Sample(events, tree=tree, weight=weight)
+def as_sample(
+    events: Any,
+    *,
+    layout: str | Layout | None = None,
+    tree: str | None = None,
+    weight: str | None = None,
+    recorded: bool | None = None,
+) -> Sample:
+    """Let the API take files and arrays wherever it takes a Sample, which takes what it has not said itself."""
+    if not isinstance(events, Sample):
+        return Sample(events, layout=layout, tree=tree, weight=weight, recorded=recorded)
+    offered = (layout if isinstance(layout, Layout) else layout_of(layout)).weight
+    if recorded and any(part.normalisation and part.recorded is None for part in events._parts):
+        raise UserError(f"{events} is used as recorded data, which have no cross-section.")
+    return events._each(
+        lambda part: {
+            "offered_weight": part.offered_weight or offered,
+            "given_weight": part.given_weight or _text(weight),
+            "recorded": recorded if part.recorded is None else part.recorded,
+        }
+    )
+
+
+def _on_only_chunk(function: Callable[[Chunk], Result], chunks: list[Chunk]) -> Result:
+    return function(chunks[0])
+
+
+def _text(expression: Any) -> str | None:
+    """An expression as text, so that `weight=1` works."""
+    if expression is not None and not isinstance(expression, str | int | float):
+        raise UserError(f"A weight or a cut is an expression, not a {type(expression).__name__}. Add it as a column.")
+    return None if expression is None else str(expression).strip() or None
+
+
+def _cuts(cut: str | None) -> tuple[str, ...]:
+    return (text,) if (text := _text(cut)) else ()
+
+
+def _finite(scale: float) -> float:
+    if not math.isfinite(scale):
+        raise UserError(f"A sample's scale must be a finite number, not {scale}.")
+    return float(scale)
+
+
+def _normalisation(
+    cross_section: float | None, sum_of_weights: float | None, generator_weight: str | None, recorded: bool | None
+) -> Normalisation | None:
+    if cross_section is None:
+        if sum_of_weights is not None or generator_weight is not None:
+            raise UserError("sum_of_weights and generator_weight need a cross_section.")
+        return None
+    if recorded:
+        raise UserError("Recorded data have no cross_section.")
+    for name, value in (("cross_section", cross_section), ("sum_of_weights", sum_of_weights)):
+        if value is not None and not 0 < value < math.inf:
+            raise UserError(f"{name} must be a positive number, not {value}.")
+    return Normalisation(cross_section, sum_of_weights, generator_weight)
+
+
+def _description(part: Part) -> dict[str, Any]:
+    if not all(source.files for source in part.sources) or not all(isinstance(f, str) for f in part.factors):
+        raise TypeError("A sample with arrays in memory, or with a model's factors, has no stable description.")
+    normalisation = part.normalisation
+    return {
+        "files": [
+            [[at if isinstance(at, Path) else f"{at} {fingerprint(at)}", tree] for at, tree in source.files]
+            for source in part.sources
+        ],
+        "recorded": bool(part.recorded),
+        "weight": [part.weight, part.must_be_unweighted, *part.factors],
+        "cuts": part.cuts,
+        "scale": part.scale,
+        "normalisation": normalisation
+        and [
+            normalisation.cross_section,
+            normalisation.sum_of_weights,
+            normalisation.generator_weight,
+            part.nominal_weight,
+        ],
+        "substitutions": [sorted(each.items()) for each in part.substitutions],
+        "head": part.head,
+    }
