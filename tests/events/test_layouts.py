@@ -57,8 +57,7 @@ def test_physlite(shared):
         plain[kind.lower()] = polar(
             *(tree[f"Analysis{kind}sAuxDyn.{f}"].array() for f in ("pt", "eta", "phi")), mass, unit=1000
         )
-    terms = (tree[f"MET_Core_AnalysisMETAuxDyn.{f}"].array()[:, 0] for f in ("mpx", "mpy"))
-    compare(found, plain | {"met": cartesian(*terms, 0, 0, unit=1000)})
+    compare(found, plain)
     np.testing.assert_array_equal(weight, tree["EventInfoAuxDyn.mcEventWeights"].array()[:, 0])
 
 

@@ -18,8 +18,7 @@ physlite:
     electron: {prefix: AnalysisElectronsAuxDyn, unit: MeV}
     muon: {prefix: AnalysisMuonsAuxDyn, mass: 105.6583755, unit: MeV}
     jet: {prefix: AnalysisJetsAuxDyn, unit: MeV}
-    # The file stores only the soft terms: the full MET is rebuilt by each analysis.
-    met: {px: "MET_Core_AnalysisMETAuxDyn.mpx[0]", py: "MET_Core_AnalysisMETAuxDyn.mpy[0]", unit: MeV}
+    # There is no MET: the file stores only its soft terms, from which each analysis rebuilds its own.
   unfolding:
     truth: {prefix: AntiKt4TruthDressedWZJetsAux, unit: MeV}
     reco: {prefix: AnalysisJetsAuxDyn, unit: MeV}

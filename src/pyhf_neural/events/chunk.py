@@ -87,6 +87,12 @@ class Chunk:
             ("raw", expression), lambda: self._selected(self._tree(expression), expression).exported()
         )
 
+    def evaluated(self, expression: str) -> Values:
+        """As `raw`, but as flat arrays in the stored precision. A constant stays a single number."""
+        with about(self.origin):
+            values = compute(self.evaluator, self._tree(expression), expression)
+        return values if self.positions is None or values.data.ndim == 0 else values.take(self.positions)
+
     def values(self, expression: str, *, absent: float | None = None, where: Array | None = None) -> Array:
         """One finite number per entry, or per entry that `where` marks.
 

@@ -5,18 +5,19 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import uproot
 
 from pyhf_neural.errors import UserError, reading, unknown
 from pyhf_neural.events import sources
 from pyhf_neural.events.locations import Location, fingerprint, open_binary
-from pyhf_neural.events.sources import Arrays, Columns, Source, flatten, in_chunks
+from pyhf_neural.events.sources import Arrays, Columns, Source, column_name, flatten, in_chunks
 
 #: ROOT files that stay open. Parsing a NanoAOD tree takes a quarter of a second, and holds some 20 MB.
 OPEN_FILES = 16
@@ -46,11 +47,11 @@ class NumpyFile(StoredSource):
         super().__init__(location, stamp)
         if not isinstance(location, Path):
             raise UserError(f"{location}: a NumPy file must be on a local disk.")
-        arrays = Arrays(np.load(location, mmap_mode="r"))
+        arrays = Arrays.of(np.load(location, mmap_mode="r"))
         self.size, self.branches = arrays.size, dict.fromkeys(arrays.branches)
 
     def _read(self, names: set[str], start: int, stop: int) -> Iterator[tuple[int, Columns]]:
-        return Arrays(np.load(self.name, mmap_mode="r")).read(names, start, stop)
+        return Arrays.of(np.load(self.name, mmap_mode="r")).read(names, start, stop)
 
 
 class ParquetFile(StoredSource):
@@ -59,24 +60,41 @@ class ParquetFile(StoredSource):
         with open_binary(location) as stream, pq.ParquetFile(stream) as file:
             groups = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             self.size, self.starts = sum(groups), np.cumsum([0, *groups]).tolist()
-            empty = file.schema_arrow.empty_table()
-        self.branches = {name: top for top in empty.column_names for name in flatten(empty.select([top]))}
+            paths = iter([file.schema.column(i).path for i in range(file.metadata.num_columns)])
+            self.branches = {}
+            for top in file.schema_arrow:
+                # Only the needed fields of a record are read, but Arrow can't build an extension type from a part.
+                whole = "extension<" in str(top.type) or isinstance(top.type, pa.BaseExtensionType)
+                for name in _leaves(top.type, column_name("", top.name)):
+                    path = next(paths)
+                    self.branches[name] = top.name if whole else path
 
     def _read(self, names: set[str], start: int, stop: int) -> Iterator[tuple[int, Columns]]:
         starts = np.array(self.starts)
         groups = np.flatnonzero((starts[1:] > start) & (starts[:-1] < stop)).tolist()
-        tops, position = sorted({self.branches[name] for name in names}), int(starts[groups[0]])
+        paths, position = sorted({self.branches[name] for name in names}), int(starts[groups[0]])
         with (
             open_binary(self.location) as stream,
             pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
         ):
-            for batch in file.iter_batches(sources.CHUNK, row_groups=groups, columns=tops, use_threads=False):
+            for batch in file.iter_batches(sources.CHUNK, row_groups=groups, columns=paths, use_threads=False):
                 low, high = max(start - position, 0), min(stop - position, batch.num_rows)
                 if high > low:
                     columns = flatten(batch.slice(low, high - low))
                     yield high - low, {name: columns[name] for name in names}
                 if (position := position + batch.num_rows) >= stop:
                     return
+
+
+def _leaves(kind: Any, name: str) -> Iterator[str]:
+    """The column that each of an Arrow type's leaves becomes, in the file's order."""
+    if isinstance(kind, pa.BaseExtensionType):
+        yield from _leaves(kind.storage_type, name)
+    elif not kind.num_fields:
+        yield name
+    else:
+        for child in map(kind.field, range(kind.num_fields)):
+            yield from _leaves(child.type, column_name(name, child.name) if pa.types.is_struct(kind) else name)
 
 
 class _OpenFiles:
@@ -153,7 +171,10 @@ def _ttree_index(tree: Any) -> tuple[dict[str, str], list[int]]:
 
 
 def _rntuple_index(ntuple: Any) -> tuple[dict[str, str], list[int]]:
-    names = {key: key for key in ntuple.keys() if not key.startswith("_collection")}  # noqa: SIM118
+    """The fields that hold values, named as a record's fields are elsewhere, and where clusters start."""
+    keys = [key for key in ntuple.keys() if not key.startswith("_collection")]  # noqa: SIM118
+    records = {key.rpartition(".")[0] for key in keys}
+    names = {reduce(column_name, key.split("."), ""): key for key in keys if key not in records}
     return names, [cluster.num_first_entry for cluster in ntuple.cluster_summaries]
 
 

@@ -5,32 +5,34 @@ from dataclasses import dataclass
 
 import awkward as ak
 import numpy as np
-import vector
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.config.objects import KINEMATICS, ObjectSpec
 from pyhf_neural.errors import UserError, unknown
-from pyhf_neural.events.sample import Chunk
+from pyhf_neural.events.chunk import Chunk
+from pyhf_neural.events.expressions.functions import wrap
+from pyhf_neural.events.expressions.names import other_names
+from pyhf_neural.events.expressions.values import Values, aligned, as_lists, parents
+from pyhf_neural.events.expressions.vectors import SEPARATORS, SPELLINGS
 
-SPELLINGS = {
-    "pt": ("pt", "met"),
-    "eta": ("eta",),
-    "phi": ("phi",),
-    "mass": ("mass", "m"),
-    "e": ("e", "energy"),
-    "px": ("px",),
-    "py": ("py",),
-    "pz": ("pz",),
-}
-SEPARATORS = ("_", ".", "")
+__all__ = ["Objects", "infer", "pad", "read_objects", "resolve", "wrap"]
+
+#: A negative mass counts as rounding up to this share of the momentum. An energy with NanoAOD's shortest
+#: mantissa, 8 bits, is off by up to 2**-9, which gives a mass of 0.06 of the momentum.
+ROUNDED_MASS = 0.3
 
 
 def _find(prefix: str, spellings: Collection[str], branches: Collection[str]) -> str | None:
+    """The branch of a prefix with one of some suffixes, in any case."""
     suffixes = {f"{separator}{spelling}".lower() for separator in SEPARATORS for spelling in spellings}
-    found = [name for name in branches if name.startswith(prefix) and name[len(prefix) :].lower() in suffixes]
-    if len(found) > 1:
-        raise UserError(f"Both {found[0]} and {found[1]} fit the prefix '{prefix}'. Name the branch to use.")
-    return found[0] if found else None
+    for start in other_names(prefix):
+        found = [name for name in branches if name.startswith(start) and name[len(start) :].lower() in suffixes]
+        # coffea's schemas add copies under their own names, such as Jet_pt for Jet_PT.
+        if len({name.lower() for name in found}) > 1:
+            raise UserError(f"Both {found[0]} and {found[1]} fit the prefix '{prefix}'. Name the branch to use.")
+        if found:
+            return found[0]
+    return None
 
 
 def resolve(spec: ObjectSpec, branches: Collection[str]) -> ObjectSpec:
@@ -39,6 +41,9 @@ def resolve(spec: ObjectSpec, branches: Collection[str]) -> ObjectSpec:
     extra = dict(spec.extra)
     if spec.prefix:
         found = {name: [_find(prefix, SPELLINGS[name], branches) for prefix in spec.prefix] for name in KINEMATICS}
+        for name, names in found.items():
+            if any(names) and not all(names) and name not in fields and name in {"pt", "eta", "phi", "px", "py", "pz"}:
+                raise unknown("branch", f"{spec.prefix[names.index(None)]}_{name}", branches)
         fields = {name: names for name, names in found.items() if all(names)} | fields
         for name in (name for name, texts in extra.items() if not texts):
             extra[name] = [_find(prefix, [name], branches) or f"{prefix}_{name}" for prefix in spec.prefix]
@@ -87,58 +92,124 @@ class Objects:
     def leading(self, slots: int) -> Array:
         """The hardest objects by falling pT, in single precision, padded with zeros to `slots`."""
         values = self.values.astype(np.float32)
-        if values.shape[1] > 1:
-            # Stored pT is often rounded, so ties are common, and must not depend on the order in the file.
-            order = np.lexsort((values[..., 1], -values[..., 0]), axis=1)[:, :slots]
-            values = np.take_along_axis(values, order[..., None], axis=1)
-        return np.pad(values, ((0, 0), (0, slots - values.shape[1]), (0, 0)))
+        if (width := values.shape[1]) > 1:
+            # Most files are in order already. Stored pT is often rounded, so ties are common, and eta breaks them.
+            pt = values[..., 0].ravel()
+            misplaced = (pt[1:] >= pt[:-1]) & (pt[1:] > 0)
+            misplaced[width - 1 :: width] = False
+            unsorted = np.zeros(len(values), dtype=bool)
+            unsorted[np.flatnonzero(misplaced) // width] = True
+            rows = values[unsorted]
+            order = np.lexsort((rows[..., 1], -rows[..., 0]), axis=1)
+            values[unsorted] = np.take_along_axis(rows, order[..., None], axis=1)
+        return values[:, :slots] if slots <= width else np.pad(values, ((0, 0), (0, slots - width), (0, 0)))
 
 
 def read_objects(chunk: Chunk, spec: ObjectSpec) -> Objects:
     """Read a resolved collection. Padding is a pT of 0 or `missing`, or NaN in all components."""
-    tables, names = {}, {}
+    (first, slots), *_ = spec.fields.items()
     for field, texts in spec.fields.items():
-        parts = [pad(chunk.raw(text), len(chunk))[0] for text in texts]
-        tables[field] = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-        names[field] = ", ".join(texts)
-    first = next(iter(tables))
-    for field, table in tables.items():
-        if table.shape[1] not in {1, tables[first].shape[1]}:
-            raise UserError(f"{chunk.origin}: '{names[field]}' and '{names[first]}' hold different numbers of objects.")
-    kinematics = {name: table for name, table in tables.items() if name in KINEMATICS}
-    transverse = [kinematics[name] for name in ("pt", "px", "py") if name in kinematics]
-    empty = np.isnan(tables[first])
-    for name in {"eta", "phi", "py", "pz"} & set(kinematics):
-        empty &= np.isnan(kinematics[name])
-    for value in (0, spec.missing):
-        empty |= np.logical_and.reduce([table == value for table in transverse])
-    for field, table in tables.items():
-        chunk.require((np.isfinite(table) | empty).all(axis=1), names[field])
-    kinematics = {name: np.where(empty, 1.0, table) for name, table in kinematics.items()}
-    if "pt" in kinematics and (negative := (kinematics["pt"] < 0).any(axis=1)).any():
-        raise UserError(
-            f"{chunk.origin}: '{names['pt']}' is negative in entry {chunk.entry[np.argmax(negative)]}. "
-            "If that value marks an absent object, give it as 'missing'."
-        )
-    pt, eta, phi, mass = _polar(kinematics)
+        if len(texts) not in {1, len(slots)}:
+            raise UserError(f"An object has {len(slots)} expression(s) for {first}, but {len(texts)} for {field}.")
+    groups = [
+        _read_group(chunk, spec, {field: texts[index % len(texts)] for field, texts in spec.fields.items()})
+        for index in range(len(slots))
+    ]
+    if len(groups) == 1:
+        return groups[0]
+    return Objects(np.concatenate([each.values for each in groups], 1), np.hstack([each.present for each in groups]))
+
+
+def _read_group(chunk: Chunk, spec: ObjectSpec, texts: Mapping[str, str]) -> Objects:
+    """The objects of one expression for each field. The work is done on flat arrays, and padding comes last."""
+    fields, offsets = _flat_fields(chunk, texts)
+    size = int(offsets[-1])
+
+    def require(good: Array, field: str, problem: str = "is NaN, infinite or absent", advice: str = "") -> None:
+        if not good.all():
+            entry = chunk.entry[parents(offsets)[np.argmin(good)]]
+            raise UserError(f"{chunk.origin}: '{texts[field]}' {problem} in entry {entry}.{advice}")
+
+    data = {field: _with_nan(each, size) for field, each in fields.items()}
+    unsound = [field for field, each in fields.items() if each.absent is not None or each.broken is not None]
+    empty = _padding(data, spec.missing, bool(unsound))
+    for field in unsound:
+        require(np.isfinite(data[field]) | empty, field)
+    if "pt" in data:
+        advice = " If that value marks an absent object, give it as 'missing'."
+        require((data["pt"] > 0) | empty, "pt", "is negative", advice)
+
+    # The last row stays 0, and fills the slots that an entry's list doesn't reach.
+    table = np.zeros((size + 1, 4 + len(spec.extra)))
     unit = {"GeV": 1.0, "MeV": 1000.0}[spec.unit]
-    columns = [pt / unit, eta, wrap(phi), np.maximum(mass, 0) / unit, *(tables[f"extra:{name}"] for name in spec.extra)]
-    values = np.stack(np.broadcast_arrays(*columns), axis=-1)
-    values[empty] = 0
-    return Objects(values, ~empty)
+    with np.errstate(all="ignore"):
+        pt, eta, phi, mass = _polar({field: each for field, each in data.items() if field in KINEMATICS})
+        if np.any(mass < 0):
+            rounded = (mass >= -ROUNDED_MASS * pt * np.cosh(eta)) | (mass == spec.missing) | empty
+            problem = "is far below 0" if "mass" in data else "is far below the momentum"
+            require(rounded, "mass" if "mass" in data else "e", problem, " Check its unit and meaning.")
+            mass = np.maximum(mass, 0)
+        if not np.all(np.abs(phi) < np.pi):
+            phi = wrap(np.asarray(phi, dtype=float))
+    for column, values in enumerate([pt, eta, phi, mass, *(data[f"extra:{name}"] for name in spec.extra)]):
+        table[:-1, column] = values
+    if unit != 1:
+        table[:, [0, 3]] /= unit
+    table[np.flatnonzero(empty)] = 0
+
+    counts = np.diff(offsets)
+    if (counts == 1).all():
+        return Objects(table[:-1, None], ~empty[:, None])
+    width = max(int(counts.max()), 1)
+    rows = np.full(len(counts) * width, size)
+    rows[np.repeat(np.arange(len(counts)) * width - offsets[:-1], counts) + np.arange(size)] = np.arange(size)
+    present = np.append(~empty, False)[rows].reshape(-1, width)
+    return Objects(table.take(rows, axis=0).reshape(len(counts), width, -1), present)
+
+
+def _flat_fields(chunk: Chunk, texts: Mapping[str, str]) -> tuple[dict[str, Values], Array]:
+    """Each field with one element per object, and where each entry's objects start."""
+    values = {field: chunk.evaluated(text) for field, text in texts.items()}
+    first = next(iter(texts))
+    for field, each in values.items():
+        if len(each.offsets) > 1:
+            raise UserError(f"{chunk.origin}: '{texts[field]}' is a list of lists, not one value for each object.")
+    values[first] = as_lists(values[first], len(chunk))
+    (offsets,) = values[first].offsets
+    for field, each in values.items():
+        if each.offsets and not np.array_equal(each.offsets[0], offsets):
+            raise UserError(f"{chunk.origin}: '{texts[field]}' and '{texts[first]}' hold different numbers of objects.")
+    if (np.diff(offsets) == 1).all():
+        return values, offsets
+    return dict(zip(values, aligned(list(values.values()))[0], strict=True)), offsets
+
+
+def _with_nan(values: Values, size: int) -> Array:
+    sound = values.absent is None and values.broken is None and values.data.dtype.kind == "f"
+    data = values.data if sound else Values(values.data, (), values.absent, values.broken).exported()
+    return np.broadcast_to(data, size)
+
+
+def _padding(data: Mapping[str, Array], missing: float, has_nan: bool) -> Array:
+    transverse = [data[name] for name in ("pt", "px", "py") if name in data]
+    marks = [np.logical_and.reduce([each == value for each in transverse]) for value in (0, missing)]
+    if has_nan:
+        directions = [data[name] for name in ("eta", "phi", "pz") if name in data]
+        marks.append(np.logical_and.reduce([np.isnan(each) for each in (*transverse, *directions)]))
+    return np.logical_or.reduce(marks)
 
 
 def _polar(fields: Mapping[str, Array]) -> tuple[Array, ...]:
+    """pT, eta, phi and mass. A negative squared mass gives a negative mass."""
     zero = np.zeros(())
     if "px" not in fields and "e" not in fields:
         return fields["pt"], fields.get("eta", zero), fields.get("phi", zero), fields.get("mass", zero)
-    shape = next(iter(fields.values()))
+    # Importing vector takes longer than reading most files, which don't need it.
+    import vector
+
+    shape = next(iter(fields.values())).shape
     defaults = {"pz": zero} if "px" in fields else {"phi": zero}
     defaults |= {} if "e" in fields else {"mass": zero}
-    momentum = vector.array({name: values + 0 * shape for name, values in (defaults | dict(fields)).items()})
+    components = defaults | dict(fields)
+    momentum = vector.array({name: np.broadcast_to(each, shape).astype(float) for name, each in components.items()})
     return momentum.pt, momentum.eta, momentum.phi, momentum.mass
-
-
-def wrap(angle: Array) -> Array:
-    """An angle in [-pi, pi]. Those already inside keep their exact value."""
-    return angle - 2 * np.pi * np.round(angle / (2 * np.pi))

@@ -12,7 +12,8 @@ from pyhf_neural.config.objects import generator_weights
 from pyhf_neural.errors import UserError
 from pyhf_neural.events import expressions
 from pyhf_neural.events.chunk import Chunk
-from pyhf_neural.events.expressions.binding import Binder, Substitutions, find_branch
+from pyhf_neural.events.expressions.binding import Binder, Substitutions
+from pyhf_neural.events.expressions.names import find_branch
 from pyhf_neural.events.expressions.syntax import Node
 from pyhf_neural.events.formats import open_file
 from pyhf_neural.events.locations import locate
@@ -36,7 +37,7 @@ def open_sources(events: Any, tree: str | None, preferred_tree: str | None) -> l
     """The sources for a name, a list of names, or arrays. A tree after a colon wins over `tree`."""
     names = [events] if _is_name(events) else events
     if not isinstance(names, list | tuple):
-        return [Arrays(events)]
+        return [Arrays.of(events)]
     if not names or not all(map(_is_name, names)):
         raise UserError("A list of events must hold one or more file names. Join arrays with Sample.joined.")
     sources = [open_file(location, own or tree, preferred_tree) for location, own in locate(names)]

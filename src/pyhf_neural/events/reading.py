@@ -10,8 +10,9 @@ import numpy as np
 from pyhf_neural.errors import UserError, unknown
 from pyhf_neural.events import expressions
 from pyhf_neural.events.chunk import Chunk
-from pyhf_neural.events.expressions.binding import Substitutions, find_branch
+from pyhf_neural.events.expressions.binding import Substitutions
 from pyhf_neural.events.expressions.evaluation import Evaluator
+from pyhf_neural.events.expressions.names import find_branch
 from pyhf_neural.events.parts import Factor, Normalisation, Part
 from pyhf_neural.events.sources import Piece, Source
 from pyhf_neural.parallel import parallel_map, portable

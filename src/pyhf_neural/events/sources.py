@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pyhf_neural.errors import UserError
+from pyhf_neural.events.expressions.names import without_colons
 from pyhf_neural.events.locations import Location, expand, fingerprint, is_url
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Piece",
     "Source",
     "WithFriends",
+    "column_name",
     "expand",
     "fingerprint",
     "flatten",
@@ -33,10 +35,12 @@ Columns = dict[str, Any]
 
 def flatten(data: Any, prefix: str = "") -> Columns:
     """Columns by name. A record's fields are named as in NanoAOD: `Jet.pt` becomes `Jet_pt`."""
-    if isinstance(data, ak.Array):
-        if not data.fields:
-            return {prefix: data}
-        data = {name: data[name] for name in data.fields}
+    if isinstance(data, ak.Array | ak.contents.Content):
+        # Going through the layouts leaves out coffea's behaviours, which check every collection that is touched.
+        layout = data.layout if isinstance(data, ak.Array) else data
+        if not layout.fields:
+            return {prefix: ak.Array(layout)} if prefix and not layout.is_record else {}
+        data = {name: layout[name] for name in layout.fields}
     elif isinstance(data, pa.Table | pa.RecordBatch):
         return flatten({name: _from_arrow(data[name]) for name in data.column_names}, prefix)
     elif isinstance(data, np.ndarray):
@@ -49,13 +53,17 @@ def flatten(data: Any, prefix: str = "") -> Columns:
     for name, values in data.items():
         if isinstance(values, list | tuple):
             values = ak.Array(values)
-        elif not isinstance(values, ak.Array | Mapping):
+        elif not isinstance(values, ak.Array | ak.contents.Content | Mapping):
             values = np.asarray(values)
-        more = flatten(values, f"{prefix}_{name}" if prefix else str(name))
+        more = flatten(values, column_name(prefix, str(name)))
         if twice := columns.keys() & more.keys():
             raise UserError(f"Two columns would both be called '{min(twice)}'. Rename one.")
         columns |= more
     return columns
+
+
+def column_name(record: str, field: str) -> str:
+    return without_colons(f"{record}_{field}" if record else field)
 
 
 def _from_arrow(column: Any) -> Any:
@@ -109,27 +117,36 @@ def in_chunks(columns: Columns, size: int) -> Iterator[tuple[int, Columns]]:
 
 
 class Arrays(Source):
-    """Columns in memory. Their first row is entry `first`."""
+    """Columns in memory, of which the first row is entry `first`."""
 
-    def __init__(self, data: Any, first: int = 0) -> None:
-        self.name, self.branches, self.first = "the arrays", flatten(data), first
-        for name, values in self.branches.items():
-            if values.ndim == 0:
+    def __init__(self, columns: Columns, size: int, first: int = 0) -> None:
+        self.name, self.branches, self.size, self.first = "the arrays", columns, size, first
+
+    @classmethod
+    def of(cls, data: Any) -> "Arrays":
+        columns = flatten(data)
+        if not columns:
+            raise UserError("The arrays have no named columns. Pass them by name, as in {'HT': values}.")
+        for name, values in columns.items():
+            if isinstance(values, np.ndarray) and values.ndim == 0:
                 raise UserError(f"'{name}' is a single value, not an array with one value per event.")
-        sizes = {len(values): name for name, values in self.branches.items()}
+        sizes = {len(values): name for name, values in columns.items()}
         if len(sizes) > 1:
             raise UserError("Arrays differ in length: " + ", ".join(f"{n} has {s}" for s, n in sizes.items()) + ".")
-        self.size = next(iter(sizes), 0)
+        return cls(columns, next(iter(sizes)))
 
     def pieces(self, names: set[str], size: int) -> list[Piece]:
         # Each piece carries only its own rows and columns to a worker.
         return [
-            Piece(Arrays({name: self.branches[name][p.start : p.stop] for name in names}, p.start), p.start, p.stop)
+            Piece(Arrays(self._rows(names, p.start, p.stop), p.stop - p.start, p.start), p.start, p.stop)
             for p in super().pieces(names, size)
         ]
 
     def read(self, names: set[str], start: int, stop: int) -> Iterator[tuple[int, Columns]]:
-        yield stop - start, {name: self.branches[name][start - self.first : stop - self.first] for name in names}
+        yield stop - start, self._rows(names, start, stop)
+
+    def _rows(self, names: set[str], start: int, stop: int) -> Columns:
+        return {name: self.branches[name][start - self.first : stop - self.first] for name in names}
 
 
 class WithFriends(Source):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pyhf_neural.errors import UserError, unknown
 from pyhf_neural.events.expressions.functions import CALLS, CONSTANT_CALLS, CONSTANTS, NAMESPACES, REDUCTIONS
+from pyhf_neural.events.expressions.names import find_branch
 from pyhf_neural.events.expressions.syntax import Node, node, number, parse
 from pyhf_neural.events.expressions.vectors import VECTOR_CALLS, FourVector, component_branches, stored_vector
 
@@ -12,11 +13,6 @@ Substitutions = tuple[Mapping[str, str], ...]
 
 COUNTERS = ("Entry$", "LocalEntry$", "Entries$")
 SUBSCRIPTS = ("element", "slice", "index")
-
-
-def find_branch(name: str, available: Collection[str]) -> str | None:
-    """A record's field is a column called `Jet_pt`, which may also be written `Jet.pt`."""
-    return next((each for each in (name, name.replace(".", "_")) if each in available), None)
 
 
 def function_name(call: Node) -> str:
@@ -32,7 +28,8 @@ class Binder:
 
     def bind(self, text: str) -> Node:
         # A column may be called anything, even "m(jj)".
-        return self._branch(text) if text in self.available else self._number(parse(text), None)
+        branch = find_branch(text, self.available)
+        return self._branch(branch) if branch else self._number(parse(text), None)
 
     def _branch(self, name: str) -> Node:
         for done, replacements in enumerate(self.substitutions, start=1):

@@ -136,12 +136,12 @@ def aligned(operands: Sequence[Values]) -> tuple[list[Values], tuple[Array, ...]
             raise UserError("it combines lists of different lengths. Pick one element of the shorter, with [0].")
         flat = replace(each, offsets=())
         for level in offsets[len(each.offsets) :] if each.data.ndim else ():
-            flat = flat.take(_parents(level))
+            flat = flat.take(parents(level))
         result.append(flat)
     return result, offsets
 
 
-def _parents(offsets: Array) -> Array:
+def parents(offsets: Array) -> Array:
     """For each element, the list that it is in."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
@@ -208,7 +208,7 @@ def indexed(lists: Values, index: Values, size: int) -> Values:
         raise UserError("an index is a list of lists.")
     if index.offsets and index.data.dtype.kind == "b":
         return masked(lists, index)
-    entry = _parents(index.offsets[0]) if index.offsets else np.arange(size)
+    entry = parents(index.offsets[0]) if index.offsets else np.arange(size)
     position = np.broadcast_to(np.trunc(numeric(index.data)), entry.shape)
     exists = (position >= 0) & (position < lists.counts[entry])
     if index.absent is not None:

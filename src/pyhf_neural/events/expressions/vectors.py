@@ -8,6 +8,7 @@ Data Group's review of kinematics, and the signs are those of ROOT's TLorentzVec
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from pyhf_neural.events.expressions.names import other_names
 from pyhf_neural.events.expressions.syntax import Node, node, number
 
 #: The suffixes under which files store each component, in order of preference.
@@ -28,10 +29,15 @@ def component_branches(prefix: str, available: Collection[str]) -> dict[str, str
     """The branch for each component that is stored under a prefix."""
     found = {}
     for component, spellings in SPELLINGS.items():
-        names = (f"{prefix}{separator}{spelling}" for separator in SEPARATORS for spelling in spellings)
-        if name := next((name for name in names if name in available), None):
+        if name := suffixed(prefix, spellings, available):
             found[component] = name
     return found
+
+
+def suffixed(prefix: str, spellings: Collection[str], available: Collection[str]) -> str | None:
+    """The first branch that is the prefix, in any format's spelling, with one of some suffixes."""
+    names = (each + mark + suffix for each in other_names(prefix) for mark in SEPARATORS for suffix in spellings)
+    return next((name for name in names if name in available), None)
 
 
 @dataclass(frozen=True)
