@@ -38,5 +38,5 @@ workspaces: demo
 	touch $@
 
 .venv/.dev: .venv/.pip pyproject.toml constraints.txt
-	$(INSTALL) --editable ".[cabinetry,dask,hepdata,onnx]" --group dev
+	$(INSTALL) --editable ".[cabinetry,dask,hepdata,onnx,yoda]" --group dev
 	touch $@ .venv/.package

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -14,7 +14,9 @@ from pyhf_neural.aliases import Json, PathLike
 from pyhf_neural.errors import UserError, reading
 
 FORMAT_VERSIONS = {"reweighter": 2, "unfolder": 2, "spectrum": 2, "variations": 2, "modifiers": 1}
+PARTIAL = ".partial-pyhf-neural-"
 _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
+_claim: ContextVar[Callable[[Path, Path], None] | None] = ContextVar("claim", default=None)
 
 
 def stamp(kind: str) -> Json:
@@ -26,6 +28,8 @@ def check_stamp(header: Any, kind: str, path: PathLike) -> None:
     found = header.get("format") if isinstance(header, dict) else None
     if found != stamp(kind)["format"]:
         raise UserError(f"{path} is not a pyhf-neural {kind}" + (f", but a {found}." if found else "."))
+    if not isinstance(header.get("format_version"), int):
+        raise UserError(f"{path} is damaged: it has no format version.")
     if header["format_version"] > FORMAT_VERSIONS[kind]:
         raise UserError(
             f"{path} has format version {header['format_version']}, and this release reads up to "
@@ -43,6 +47,16 @@ def protecting(inputs: Iterable[PathLike], output: PathLike | None = None) -> It
         yield
     finally:
         _inputs.reset(token)
+
+
+@contextmanager
+def claiming(claim: Callable[[Path, Path], None]) -> Iterator[None]:
+    """Inside, `claim(target, finished)` is called before any file is put in place, and may refuse."""
+    token = _claim.set(claim)
+    try:
+        yield
+    finally:
+        _claim.reset(token)
 
 
 def is_input(path: Path) -> bool:
@@ -63,11 +77,13 @@ def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only once it is written whole."""
     target = Path(path)
     _check_target(target)
-    partial = target.with_name(f".partial-{os.getpid()}-{target.name}")
+    partial = target.with_name(f"{PARTIAL}{os.getpid()}-{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
+            if claim := _claim.get():
+                claim(target, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

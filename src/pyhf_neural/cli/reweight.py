@@ -27,14 +27,12 @@ def reweight_train(config: Path, output: Path, systematic: str | None, down: boo
     from pyhf_neural.pipeline import inputs, learned
 
     analysis = load_analysis(config)
-    if systematic is None and len(analysis.systematics) != 1:
-        raise UserError(
-            f"{config} has {len(analysis.systematics)} systematics. It needs one, or --systematic to pick one."
-        )
-    name = systematic or next(iter(analysis.systematics))
-    if name not in analysis.systematics:
-        raise unknown("systematic", name, analysis.systematics)
-    chosen = analysis.systematics[name]
+    if systematic is None and len(analysis.learned) != 1:
+        raise UserError(f"{config} has {len(analysis.learned)} systematics. It needs one, or --systematic to pick one.")
+    name = systematic or next(iter(analysis.learned))
+    if name not in analysis.learned:
+        raise unknown("systematic", name, analysis.learned)
+    chosen = analysis.learned[name]
     if (side := chosen.down if down else chosen) is None:
         raise UserError(f"Systematic '{name}' has no down side.")
     with protecting([config, *inputs.files_of(analysis, missing_ok=True)], output):

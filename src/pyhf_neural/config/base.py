@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict
 
 from pyhf_neural.errors import UserError, unknown
 
+MOST_PROBLEMS = 30
 T = TypeVar("T")
 OneOrMany = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
 
@@ -26,9 +27,13 @@ class Settings(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, content: Any) -> Any:
-        for key in content if isinstance(content, dict) else ():
-            if key not in cls.model_fields:
-                raise unknown("key", str(key), cls.model_fields)
+        return cls.only_known_keys(content)
+
+    @classmethod
+    def only_known_keys(cls, content: Any) -> Any:
+        strange = [key for key in content if key not in cls.model_fields] if isinstance(content, dict) else []
+        if strange:
+            raise UserError(" ".join(str(unknown("key", str(key), cls.model_fields)) for key in strange))
         return content
 
     @classmethod
@@ -37,7 +42,7 @@ class Settings(pydantic.BaseModel):
             return cls.model_validate(content, context=context)
         except pydantic.ValidationError as error:
             lines = []
-            for problem in error.errors()[:5]:
+            for problem in error.errors()[:MOST_PROBLEMS]:
                 where = ".".join(str(part) for part in problem["loc"])
                 message = problem["msg"].removeprefix("Value error, ")
                 if problem["type"] != "value_error" and isinstance(problem["input"], str | float | int):

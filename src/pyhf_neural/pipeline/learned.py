@@ -79,7 +79,7 @@ def _check_exclusive(sample: Sample, categories: dict[str, str]) -> None:
 
 
 def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Steps) -> Learned:
-    systematic: LearnedSystematic = analysis.systematics[name]
+    systematic: LearnedSystematic = analysis.learned[name]
     config, bare = analysis.simulations[systematic.sample], inputs.unscaled(analysis)
     label, stem = (name, file_name(name)) if side_name == "up" else (f"{name} (down)", f"{file_name(name)}.down")
     pair = [inputs.simulated(bare, config), alternative(bare, systematic, side)]
@@ -90,11 +90,11 @@ def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Step
         lambda path: train_reweighter(bare, systematic, side).save(path),
     )
     regions = (
-        inputs.binnings(analysis.regions, systematic.regions, config.regions)
+        inputs.binnings(analysis, systematic.sample, systematic.regions)
         if systematic.sample in analysis.samples
         else {}
     )
-    described = {key: analysis.regions[key].model_dump(exclude={"blind"}) for key in regions}
+    described = {key: analysis.regions[key].selection for key in regions}
     nominal, target = inputs.simulated(analysis, config), alternative(analysis, systematic, side)
     # An alternative that exists only at generator level lacks the analysis' branches, and can't be compared there.
     wanted = [text for binning in regions.values() for text in binning.expressions]
@@ -120,7 +120,7 @@ def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Step
     if target is None:
         return Learned(label, model, variations, None)
     own = {key: analysis.regions[key] for key in regions} if comparable else {}
-    observables = list(dict.fromkeys([*(region.observable for region in own.values()), *systematic.observables]))
+    observables = list(dict.fromkeys([*(str(region.observable) for region in own.values()), *systematic.observables]))
     categories = {key: region.cut for key, region in own.items() if region.cut} | (
         systematic.categories if comparable else {}
     )
@@ -155,10 +155,10 @@ def inject(spec: Json, name: str, systematic: LearnedSystematic, sides: list[Lea
 
 def check_fits(analysis: Analysis, name: str, base: Json | None) -> None:
     """Before training: each of the systematic's regions is a channel that has its sample, with the same bins."""
-    systematic = analysis.systematics[name]
+    systematic = analysis.learned[name]
     if systematic.sample not in analysis.samples:
         return
-    regions = inputs.binnings(analysis.regions, systematic.regions, analysis.samples[systematic.sample].regions)
+    regions = inputs.binnings(analysis, systematic.sample, systematic.regions)
     if base is None or not regions:
         raise UserError("it acts in no region. List the channels' observables and bins under 'regions'.")
     for region, binning in regions.items():

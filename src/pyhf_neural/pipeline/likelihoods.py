@@ -26,7 +26,7 @@ class Likelihood:
     @property
     def systematics(self) -> dict[str, LearnedSystematic]:
         samples = [*(self.analysis.samples if self.base else ()), *(self.analysis.predictions if self.spectrum else ())]
-        return {name: each for name, each in self.analysis.systematics.items() if each.sample in samples}
+        return {name: each for name, each in self.analysis.learned.items() if each.sample in samples}
 
     @property
     def blind(self) -> list[str]:
@@ -77,7 +77,9 @@ class Likelihood:
         # An unfolded channel has negative templates, which ROOT's fitters would clip.
         if not self.spectrum:
             written.append(folder / "templates.root")
-            write_histograms(spec, written[-1], edges={name: each.bins for name, each in self.analysis.regions.items()})
+            write_histograms(
+                spec, written[-1], edges={name: each.bins for name, each in self.analysis.regions.items() if each.bins}
+            )
         return written
 
 

@@ -43,7 +43,7 @@ def _fit(page: Page, analysis: Analysis, place: str, files: Json) -> None:
     for note in (*fit["notes"], *pulled, *changes):
         page.check(False, note)
     page.heading(f"{poi}, from {Path(place, 'workspace.json')}")
-    axes = {key: (region.observable, region.bins) for key, region in analysis.regions.items()}
+    axes = {key: (str(region.observable), region.bins or []) for key, region in analysis.regions.items()}
     page.figures(name, fit_plots.yields(files["yields"], axes))
     page.figures(
         name,

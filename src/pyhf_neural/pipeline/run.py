@@ -13,6 +13,7 @@ from pyhf_neural.config.yamlfile import read_yaml
 from pyhf_neural.display import Shown, Table
 from pyhf_neural.errors import UserError, about
 from pyhf_neural.pipeline import inputs, unfolding, workspaces
+from pyhf_neural.pipeline.folder import output_folder
 from pyhf_neural.pipeline.learned import check_fits, learn
 from pyhf_neural.pipeline.likelihoods import Likelihood, likelihoods
 from pyhf_neural.pipeline.steps import Steps
@@ -62,12 +63,12 @@ def run(config: PathLike, output: PathLike) -> Run:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give a folder for the outputs.")
     files = list(dict.fromkeys([Path(config).absolute(), *inputs.files_of(analysis)]))
-    with protecting(files, folder / "workspace.json"):
-        steps = Steps(folder)
+    with protecting(files, folder / "workspace.json"), output_folder(folder) as owned:
+        steps = Steps(owned)
         # The quick steps go first, so that a mistake in them shows before any training.
         base = dict(workspaces.base_workspace(analysis, steps)) if analysis.regions or analysis.workspace else None
         learned = {}
-        for name, systematic in analysis.systematics.items():
+        for name, systematic in analysis.learned.items():
             with about(f"Systematic '{name}'"):
                 check_fits(analysis, name, base)
                 learned[name] = [learn(analysis, name, *side, steps) for side in systematic.sides.items()]

@@ -58,11 +58,11 @@ def channel(analysis: Analysis, config: Unfolding, spectrum: Path, learned: dict
     predictions = {}
     for name, source in config.predictions.items():
         sample, variations = inputs.simulated(analysis, source), {}
-        for key, systematic in analysis.systematics.items():
+        for key, systematic in analysis.learned.items():
             if systematic.sample == name:
                 up, *down = (load(side.model).reweighted(sample) for side in learned[key])
                 variations[systematic.parameter or key] = (down[0], up) if down else up
-        predictions[name] = Prediction(sample, source.normfactor, source.normsys, variations)
+        predictions[name] = Prediction(sample, source.normfactor, source.normsys, variations)  # type: ignore[arg-type]
     poi = config.poi or (None if analysis.regions else analysis.poi)
     return spectrum_workspace(
         Spectrum.load(spectrum),

@@ -11,7 +11,7 @@ from pyhf_neural.events.histograms import as_hist, histograms, variances, yields
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.fitting.inference import Inference
 from pyhf_neural.pipeline import inputs
-from pyhf_neural.pipeline.inputs import binnings
+from pyhf_neural.pipeline.inputs import binning
 from pyhf_neural.pipeline.steps import Steps
 from pyhf_neural.storage import file_name, read_json, write_json
 from pyhf_neural.workspace.build import build_workspace
@@ -19,7 +19,7 @@ from pyhf_neural.workspace.files import as_workspace, load_workspace, samples
 
 
 def _filled(analysis: Analysis, name: str, stem: str, sample: Sample, regions: list[str], steps: Steps) -> Json:
-    chosen = binnings(analysis.regions, regions)
+    chosen = {key: binning(each) for key, each in analysis.regions.items() if key in (regions or [key])}
 
     def fill(path: Path) -> None:
         write_json(path, {key: [yields(each), variances(each)] for key, each in histograms(sample, chosen).items()})

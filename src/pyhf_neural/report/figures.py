@@ -24,9 +24,9 @@ _FIT_PLOTS: dict[type, Any] = {
 }
 
 
-def pdf_name(name: str) -> str:
+def output_name(name: str, suffix: str) -> str:
     """Words are joined by dots, which no word keeps, so distinct names stay distinct."""
-    return ".".join([*map(file_name, name.split(" ")), "pdf"])
+    return ".".join([*map(file_name, name.split(" ")), suffix])
 
 
 def plot(result: Any, folder: PathLike | None = None, *, truth: Any = None) -> style.Figures:
@@ -42,5 +42,5 @@ def plot(result: Any, folder: PathLike | None = None, *, truth: Any = None) -> s
     else:
         raise UserError(f"A {type(result).__name__} has no plots.")
     for name, figure in figures.items() if folder is not None else ():
-        style.save(figure, Path(folder or ".") / pdf_name(name))
+        style.save(figure, Path(folder or ".") / output_name(name, "pdf"))
     return figures

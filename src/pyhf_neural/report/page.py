@@ -1,4 +1,4 @@
-"""One self-contained HTML page, with each of its plots also saved as PDF."""
+"""One self-contained HTML page, with its plots also saved as PDF, and its tables as CSV and LaTeX."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from pyhf_neural.aliases import Json
 from pyhf_neural.display import Table
 from pyhf_neural.report import style
-from pyhf_neural.report.figures import pdf_name
+from pyhf_neural.report.figures import output_name
 from pyhf_neural.storage import write_bytes
 
 
@@ -44,8 +44,16 @@ class Page:
     def heading(self, title: str) -> None:
         self.sections[-1][1].append({"heading": title})
 
-    def table(self, table: Table) -> None:
-        self.sections[-1][1].append({"table": table._repr_html_()})
+    def text(self, sentence: str) -> None:
+        self.sections[-1][1].append({"text": sentence})
+
+    def table(self, table: Table, *, name: str | None = None, folded: bool = False) -> None:
+        """A table with a `name` is also saved as CSV and LaTeX."""
+        table = table._replace(rows=list(table.rows))
+        self.sections[-1][1].append({"table": table._repr_html_(), "title": table.title, "folded": folded})
+        for suffix, content in (("csv", table.to_csv()), ("tex", table.to_latex())) if name else ():
+            self.written.append(self.folder / "tables" / output_name(str(name), suffix))
+            write_bytes(self.written[-1], content.encode())
 
     def figures(self, group: str, figures: style.Figures, *, wide: bool = False) -> None:
         for index, (name, figure) in enumerate(figures.items()):
@@ -53,7 +61,9 @@ class Page:
                 {"image": _png(figure), "title": f"{group}: {name}", "wide": wide, "folded": wide and index > 1}
             )
             self.written.append(
-                style.save(figure, self.folder / "plots" / self.sections[-1][0].lower() / pdf_name(f"{group} {name}"))
+                style.save(
+                    figure, self.folder / "plots" / self.sections[-1][0].lower() / output_name(f"{group} {name}", "pdf")
+                )
             )
 
     def write(self, provenance: Json) -> list[Path]:
@@ -62,8 +72,9 @@ class Page:
         )
         page = template.render(
             headlines=self.headlines,
-            checks=sorted(self.checks, key=lambda check: check[0]),
-            sections=self.sections,
+            concerns=list(dict.fromkeys(statement for passed, statement in self.checks if not passed)),
+            passed=[statement for passed, statement in self.checks if passed],
+            sections=[section for section in self.sections if section[1]],
             **provenance,
         )
         write_bytes(self.folder / "report.html", page.encode())

@@ -9,6 +9,7 @@ import matplotlib as mpl
 import mplhep
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.mathtext import MathTextParser
 from matplotlib.rcsetup import cycler
 
 from pyhf_neural.aliases import Array
@@ -19,6 +20,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 BLUE, ORANGE, RED, GREY, PURPLE = "#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"
+ONE_SIGMA, TWO_SIGMA = "#7cc576", "#ffdf7f"
 STYLE = {
     **mplhep.style.ROOT,
     **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 11),
@@ -50,6 +52,19 @@ def text(name: str, longest: int = 60) -> str:
     """A user's name as plain text: $ would start mathematics, and a leading _ hides a legend entry."""
     name = name if len(name) <= longest else f"{name[: longest // 2 - 1]}…{name[-longest // 2 :]}"
     return (" " if name.startswith("_") else "") + name.replace("$", r"\$")
+
+
+def label(given: str) -> str:
+    """A label that the user wrote for a plot: between $ signs it is mathematics, unless that doesn't parse."""
+    try:
+        MathTextParser("path").parse(given)
+    except (ValueError, RecursionError):
+        return text(given)
+    return " " * given.startswith("_") + given
+
+
+def axis_label(given: str, unit: str | None = None) -> str:
+    return label(f"{given} [{unit}]" if unit else given)
 
 
 def single(height: float = 4.2) -> tuple[Figure, Any]:

@@ -12,9 +12,14 @@ from pyhf_neural.events.histograms import variances, yields
 from pyhf_neural.workspace.files import as_workspace, samples
 
 
-def normalisation(normfactor: str | None, normsys: Mapping[str, tuple[float, float]], lumi: bool) -> list[Json]:
+def normalisation(
+    normfactor: str | list[str] | None, normsys: Mapping[str, tuple[float, float]], lumi: bool
+) -> list[Json]:
     return [
-        *([{"name": normfactor, "type": "normfactor", "data": None}] if normfactor else []),
+        *(
+            {"name": name, "type": "normfactor", "data": None}
+            for name in ([normfactor] if isinstance(normfactor, str) else normfactor or [])
+        ),
         *({"name": name, "type": "normsys", "data": {"lo": lo, "hi": hi}} for name, (lo, hi) in normsys.items()),
         *([{"name": "lumi", "type": "lumi", "data": None}] if lumi else []),
     ]
@@ -73,7 +78,7 @@ def assemble(
 def build_workspace(
     regions: Mapping[str, Mapping[str, Any]],
     *,
-    normfactors: Mapping[str, str],
+    normfactors: Mapping[str, str | list[str]],
     data: Mapping[str, Any] | None = None,
     normsys: Mapping[str, Mapping[str, tuple[float, float]]] | None = None,
     poi: str | None = None,
