@@ -1,12 +1,16 @@
 """One `map` for the whole package: in this process by default, on a Dask cluster inside `cluster()`."""
 
 import logging
+import math
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
+from importlib.machinery import ModuleSpec
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -18,14 +22,29 @@ from pyhf_neural.progress import progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+#: How often the scheduler is asked for its workers. Batch systems take far longer than this to start one.
+RECOUNT_SECONDS = 0.5
+
 _client: ContextVar[Any] = ContextVar("client", default=None)
 
 
 @contextmanager
 def cluster(where: Any) -> Iterator[Any]:
-    """Spread the work inside over a number of local processes, a scheduler's address or a `distributed.Client`.
+    """Spread the work inside a `with` block over a Dask cluster. The results are the same as without.
 
-    With None, the work stays in this process.
+    Parameters
+    ----------
+    where
+        A number of local processes to start, a scheduler's address, or a `distributed.Client`. With None, the work
+        stays in this process.
+
+    Examples
+    --------
+    >>> import pyhf_neural as pn
+    >>> workers = None  # or 4, or "tcp://scheduler:8786"
+    >>> with pn.cluster(workers):
+    ...     pn.Sample({"HT": [120.0, 480.0]}, cut="HT > 200").total()
+    1.0
     """
     with ExitStack() as stack:
         client = where
@@ -34,6 +53,7 @@ def cluster(where: Any) -> Iterator[Any]:
             if str(where).isdigit():
                 if int(where) < 1:
                     raise UserError("A cluster needs at least one worker.")
+                stack.enter_context(_without_rerunning_the_script())
                 local = distributed.LocalCluster(
                     n_workers=int(where), threads_per_worker=1, dashboard_address=None, silence_logs=logging.ERROR
                 )
@@ -46,12 +66,27 @@ def cluster(where: Any) -> Iterator[Any]:
         yield client
 
 
-_blas = cache(ThreadpoolController)
+@contextmanager
+def _without_rerunning_the_script() -> Iterator[None]:
+    """A new process imports the user's script again, unless that is named `__main__`. Workers have no need of it."""
+    script = sys.modules["__main__"]
+    original, script.__spec__ = script.__spec__, ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        script.__spec__ = original
+
+
+@cache
+def _thread_pools(_loaded: tuple[bool, ...]) -> Any:
+    return ThreadpoolController()
 
 
 def one_blas_thread() -> Any:
     """A context for small matrices, where threads only wait for each other."""
-    return _blas().limit(limits=1, user_api="blas")
+    # Finding the libraries is slow, so it is redone only after an import that brings another BLAS.
+    loaded = tuple(name in sys.modules for name in ("numpy", "scipy.linalg", "torch"))
+    return _thread_pools(loaded).limit(limits=1, user_api="blas")
 
 
 def portable(generate: Callable[[Item], Iterable[Result]]) -> Callable[[Item], Iterable[Result]]:
@@ -72,8 +107,7 @@ def parallel_map(
         if client is not None:
             # A task, unlike scattered data, is sent again when a worker dies.
             shared = client.submit(partial(partial, function), pure=False)
-            ahead = 2 * max(1, sum(client.nthreads().values()))
-            results = _in_order(lambda item: client.submit(_call, shared, item, pure=False), items, ahead)
+            results = _on_cluster(client, shared, items)
         elif threads > 1 and len(items) > 1:
             pool = ThreadPoolExecutor(threads)
             stack.callback(pool.shutdown, cancel_futures=True)
@@ -87,6 +121,21 @@ def parallel_map(
 
 def _call(function: Callable[[Item], Result], item: Item) -> Result:
     return function(item)
+
+
+def _on_cluster(client: Any, shared: Any, items: Sequence[Item]) -> Iterator[Any]:
+    """Keep two tasks in flight for each of the cluster's threads, however many it has by now."""
+    waiting, running, counted, ahead = iter(items), deque[Any](), -math.inf, 0
+    for _ in items:
+        while True:
+            if time.monotonic() - counted >= RECOUNT_SECONDS:
+                counted, ahead = time.monotonic(), 2 * max(1, sum(client.nthreads().values()))
+            more = islice(waiting, max(0, ahead - len(running)))
+            running.extend(client.submit(_call, shared, item, pure=False) for item in more)
+            with suppress(TimeoutError):
+                optional("distributed", "dask").wait(running[0], timeout=RECOUNT_SECONDS)
+                break
+        yield running.popleft().result()
 
 
 def _in_order(submit: Callable[[Item], Any], items: Sequence[Item], ahead: int) -> Iterator[Any]:

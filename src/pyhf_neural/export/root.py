@@ -30,9 +30,39 @@ def shifted(sample: Json) -> dict[str, dict[str, Array]]:
     return found
 
 
+def nominal_luminosity(spec: Json) -> float:
+    """The factor that a `lumi` modifier stands for. It is 1 in our workspaces, but HistFactory's may keep it apart."""
+    parameters = spec["measurements"][0]["config"]["parameters"]
+    return next((float(each["auxdata"][0]) for each in parameters if each["name"] == "lumi" and "auxdata" in each), 1.0)
+
+
 def write_histograms(workspace: Any, path: PathLike, *, edges: Mapping[str, Sequence[float]] | None = None) -> None:
-    """Write, as Combine names them, `channel/sample`, `channel/sample_<name>Up` and `Down`, and `channel/data_obs`."""
+    """Write a workspace's templates to a ROOT file, under the names that Combine expects.
+
+    The histograms are `channel/sample`, `channel/sample_<parameter>Up` and `Down`, and `channel/data_obs`. They hold
+    numbers of events, with the luminosity included and without any normalisation factor.
+
+    Parameters
+    ----------
+    workspace
+        A workspace, or the name of its file.
+    path
+        The ROOT file to write.
+    edges
+        The bin edges of each channel. By default the bins are numbered.
+
+    Examples
+    --------
+    >>> import pyhf, uproot
+    >>> from pyhf_neural import write_histograms
+    >>> model = pyhf.simplemodels.uncorrelated_background([5.0, 9.0], [50.0, 30.0], [3.0, 2.0])
+    >>> write_histograms(pyhf.Workspace.build(model, [53, 41, 0, 0]), "templates.root")
+    >>> with uproot.open("templates.root") as file:
+    ...     file["singlechannel/background"].errors()
+    array([3., 2.])
+    """
     spec, histograms = load_workspace(workspace), {}
+    luminosity = nominal_luminosity(spec)
     for channel in spec["channels"]:
         data = np.array(named(spec["observations"], channel["name"], "observation")["data"], dtype=float)
         axis = make_axis("x", (edges or {}).get(channel["name"], range(len(data) + 1)))
@@ -45,12 +75,13 @@ def write_histograms(workspace: Any, path: PathLike, *, edges: Mapping[str, Sequ
                 (np.square(m["data"]) for m in sample["modifiers"] if m["type"] in {"staterror", "shapesys"}),
                 0 * nominal,
             )
-            contents.append((stem, nominal, variance))
+            scale = luminosity if any(modifier["type"] == "lumi" for modifier in sample["modifiers"]) else 1.0
+            contents.append((stem, scale * nominal, scale**2 * variance))
             for name, sides in shifted(sample).items():
-                contents += [
-                    (f"{stem}_{file_name(name)}{side}", each, variance * (each / np.where(nominal, nominal, 1)) ** 2)
-                    for side, each in sides.items()
-                ]
+                for side, each in sides.items():
+                    # A variation keeps the nominal's relative error, or its absolute one in an empty bin.
+                    ratio = np.divide(each, nominal, out=np.ones(len(each)), where=nominal != 0)
+                    contents.append((f"{stem}_{file_name(name)}{side}", scale * each, (scale * ratio) ** 2 * variance))
         for name, *sums in contents:
             key = f"{file_name(channel['name'])}/{name}"
             if key in histograms:
