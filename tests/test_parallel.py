@@ -1,11 +1,16 @@
+import subprocess
+import sys
+import threading
+
 import hist
 import numpy as np
 import pytest
 import toys
-from distributed import Client, WorkerPlugin
+from distributed import Client, Event, WorkerPlugin
 
 import pyhf_neural as pn
 from pyhf_neural.events import sources
+from pyhf_neural.parallel import parallel_map
 
 AXIS = hist.axis.Regular(6, 60, 420, name="HT")
 
@@ -62,3 +67,25 @@ def test_histograms_survive_a_killed_worker(client, reweighter, samples, monkeyp
 def test_errors_keep_their_message(client, reweighter, samples):
     with pn.cluster(client), pytest.raises(pn.UserError, match="MeV"):
         reweighter({name: samples[0][name] * 1000 for name in samples[0].fields})
+
+
+def test_workers_that_join_later_are_used():
+    with Client(n_workers=0, processes=False, threads_per_worker=4, dashboard_address=None, silence_logs=50) as client:
+
+        def meet(item):
+            """Ends only when four tasks run at once."""
+            Event(str(item)).set()
+            return all(Event(str(other)).wait(timeout=20) for other in range(4))
+
+        later = threading.Timer(0.2, client.cluster.scale, [1])
+        later.start()
+        with pn.cluster(client):
+            assert list(parallel_map(meet, range(4), label="Meeting")) == [True] * 4
+        later.join()
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    code = "import pyhf_neural as pn\nprint('top')\nwith pn.cluster(1): print(pn.Sample({'weight': [1, 2]}).total())"
+    (tmp_path / "script.py").write_text(code)
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=200)
+    assert done.stdout.split() == ["top", "3.0"], done.stderr

@@ -31,3 +31,25 @@ def test_xml_round_trip(small_run, tmp_path, place):
     before, after = pn.fit(workspace), pn.fit(readxml.parse(tmp_path / "top.xml", tmp_path))
     readxml.clear_filecache()
     assert after[after.poi] == pytest.approx(before[before.poi], rel=1e-4)
+
+
+def test_a_luminosity_that_the_workspace_keeps_apart_is_included(tmp_path):
+    lumi, mu = {"name": "lumi", "type": "lumi", "data": None}, {"name": "mu", "type": "normfactor", "data": None}
+    rate = {"name": "rate", "type": "normsys", "data": {"lo": 0.9, "hi": 1.2}}
+    errors = {"name": "staterror_SR", "type": "staterror", "data": [0.5, 0.25]}
+    samples = [
+        {"name": "signal", "data": [1.0, 2.0], "modifiers": [lumi, mu, rate, errors]},
+        {"name": "fakes", "data": [7.0, 3.0], "modifiers": []},
+    ]
+    setting = {"name": "lumi", "auxdata": [36.0], "sigmas": [0.7], "inits": [36.0], "bounds": [[30.0, 42.0]]}
+    workspace = {
+        "version": "1.0.0",
+        "channels": [{"name": "SR", "samples": samples}],
+        "observations": [{"name": "SR", "data": [40, 80]}],
+        "measurements": [{"name": "fit", "config": {"poi": "mu", "parameters": [setting]}}],
+    }
+    pn.write_histograms(workspace, tmp_path / "templates.root")
+    with uproot.open(tmp_path / "templates.root") as file:
+        np.testing.assert_allclose(file["SR/signal_rateUp"].values() + file["SR/fakes"].values(), [50.2, 89.4])
+        np.testing.assert_allclose(file["SR/signal"].values() + file["SR/fakes"].values(), [43, 75])
+        np.testing.assert_allclose(file["SR/signal"].errors(), [18, 9])

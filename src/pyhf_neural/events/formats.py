@@ -172,7 +172,19 @@ def _ttree_index(tree: Any) -> tuple[dict[str, str], list[int]]:
 
 def _rntuple_index(ntuple: Any) -> tuple[dict[str, str], list[int]]:
     """The fields that hold values, named as a record's fields are elsewhere, and where clusters start."""
-    keys = [key for key in ntuple.keys() if not key.startswith("_collection")]  # noqa: SIM118
+    # uproot searches all fields for the children of each, which takes seconds for NanoAOD. Only records need that.
+    fields, with_members = ntuple.field_records, set()
+    for index, field in enumerate(fields):
+        top = index
+        while fields[top].parent_field_id != top:
+            top = fields[top].parent_field_id
+        if top != index and not re.fullmatch(r"_\d+", field.field_name):
+            with_members.add(fields[top].field_name)
+    keys = []
+    for name in ntuple.keys(recursive=False):
+        if not name.startswith("_collection"):
+            keys += [each.path for each in ntuple[name].values(recursive=True)] if name in with_members else [name]
+    keys = [key for key in keys if key]
     records = {key.rpartition(".")[0] for key in keys}
     names = {reduce(column_name, key.split("."), ""): key for key in keys if key not in records}
     return names, [cluster.num_first_entry for cluster in ntuple.cluster_summaries]

@@ -129,13 +129,13 @@ class Sample:
 
     @property
     def weight(self) -> str:
-        """The weight's expression. Those of parts that differ are separated by " | "."""
+        """The weight's expression. Those of parts that differ are separated by semicolons."""
         weights = (
             " * ".join(f"({text})" for text in (part.weight, *texts)) if texts else part.weight
             for part in self._parts
             for texts in [[factor for factor in part.factors if isinstance(factor, str)]]
         )
-        return " | ".join(dict.fromkeys(weights))
+        return "; ".join(dict.fromkeys(weights))
 
     @property
     def weight_given(self) -> bool:

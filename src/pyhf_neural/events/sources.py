@@ -67,7 +67,10 @@ def column_name(record: str, field: str) -> str:
 
 
 def _from_arrow(column: Any) -> Any:
-    return column.to_numpy(zero_copy_only=False) if pa.types.is_primitive(column.type) else ak.from_arrow(column)
+    # Arrow's own to_numpy imports pandas, which takes longer than reading most files.
+    layout = ak.from_arrow(column, highlevel=False)
+    layout = layout.project() if layout.is_option and not column.null_count else layout
+    return np.asarray(layout.data) if layout.is_numpy else layout
 
 
 @dataclass(frozen=True)
