@@ -1,22 +1,27 @@
-"""NewtonOptimizer beside pyhf's own optimizers, on published workspaces and large ones."""
+"""Inference beside NextStat and stock pyhf, on published workspaces and large ones. Times are CPU times."""
 
 import json
 import resource
+import subprocess
+import sys
 import tarfile
+import tempfile
+import time
 import warnings
 from functools import cache
+from pathlib import Path
 
 import common
 import numpy as np
 import pyhf
-import toys
-from common import DATA, show, timed
-from iminuit import Minuit
+from common import DATA, show
 
 import pyhf_neural as pn
-from pyhf_neural.fitting.optimizer import prepare
+from pyhf_neural.workspace.files import read_workspace
 
-AGC = ("agc_ttbar", "agc_ttbar_ml")
+PUBLISHED = ("agc_ttbar", "atlas_ttz_3l", "RegionA/patch.sbottom_1300_205_60.json")
+# Stock pyhf's results take a quarter of an hour, and are kept here. Delete the file to make them again.
+REFERENCES = common.HERE.parent / "out/fit_references.json"
 
 
 @cache
@@ -26,121 +31,248 @@ def sbottom():
         return {each.name.removeprefix("./"): archive.extractfile(each).read() for each in files}
 
 
-def problem(name):
-    """The data and model of an AGC workspace or of an sbottom patch."""
-    if name in AGC:
-        workspace = pn.load_workspace(DATA / f"workspaces/{name}.json")
-    else:
-        workspace = pn.load_workspace(
-            json.loads(sbottom()[f"{name.split('/')[0]}/BkgOnly.json"]), [json.loads(sbottom()[name])]
-        )
-    # One patch removes the signal region, and the POI with it.
+def published(name):
+    """A workspace of the data folder, or an sbottom patch on its background."""
+    if "/" not in name:
+        return read_workspace(DATA / f"workspaces/{name}.json")
+    return read_workspace(json.loads(sbottom()[f"{name.split('/')[0]}/BkgOnly.json"]), [json.loads(sbottom()[name])])
+
+
+def stock(spec):
+    """pyhf's data and model."""
+    workspace = pyhf.Workspace(spec, validate=False)
+    # One sbottom patch removes the signal region, and the POI with it.
     poi = workspace.get_measurement()["config"]["poi"]
     model = workspace.model(validate=False, poi_name=poi if poi in dict(workspace.modifiers) else None)
-    return workspace.data(model), model
+    return np.array(workspace.data(model)), model
 
 
-def _excess(name):
-    data, model = problem(name)
-    found = []
-    for optimizer in (pn.NewtonOptimizer(), "scipy"):
-        pyhf.set_backend("numpy", optimizer)
-        with warnings.catch_warnings(action="ignore"):
-            found.append(float(pyhf.infer.mle.fit(data, model, return_fitted_val=True)[1]))
-    return found[0] - found[1]
-
-
-def minima():
-    names = [*AGC, *(name for name in sbottom() if "patch" in name)]
-    with common.processes() as pool:
-        excess = np.array(list(pool.map(_excess, names, chunksize=4)))
-    show(
-        "Our twice_nll less stock pyhf's",
-        [{"workspaces": len(excess), "highest": excess.max(), "lowest": excess.min(), "at": names[excess.argmax()]}],
-    )
-
-
-def references():
-    rows, expected = [], json.loads((DATA / "workspaces/sbottom_expected_CLs.json").read_text())
-    for name in (*AGC, *expected):
-        data, model = problem(name)
-        pyhf.set_backend("numpy", pn.NewtonOptimizer())
-        ours, row = pyhf.infer.mle.fit(data, model, return_uncertainties=True), {"workspace": name}
-        if name in expected:
-            observed, band = pyhf.infer.hypotest(1.0, data, model, return_expected_set=True)
-            row["CLs error"] = abs(
-                np.array([observed, *band]) - [expected[name]["CLs_obs"], *expected[name]["CLs_exp"]]
-            ).max()
-        # MINUIT's change of variables holds a parameter that is on its bound, so both sides fix it.
-        fixed = (ours[:, :1] == model.config.suggested_bounds()).any(axis=1) | model.config.suggested_fixed()
-        ours = pyhf.infer.mle.fit(data, model, ours[:, 0].tolist(), None, fixed.tolist(), return_uncertainties=True)
-        minuit = Minuit(
-            lambda x, data=data, model=model: pyhf.infer.mle.twice_nll(x, data, model)[0],
-            ours[:, 0],
-            name=model.config.par_names,
-        )
-        minuit.fixed, minuit.errors = fixed, np.where(fixed, 1, ours[:, 1])
-        difference = abs(ours[:, 1] / np.array(minuit.hesse().errors) - 1)[~fixed].max()
-        rows.append(row | {"largest uncertainty difference, %": 100 * difference})
-    show("Against the CLs references and MINUIT", rows)
+def cpu(work, prepare=lambda: None, repeat=1):
+    """The least CPU seconds of `work(prepare())`."""
+    times = []
+    for _ in range(repeat):
+        prepared, start = prepare(), time.process_time()
+        work(prepared)
+        times.append(time.process_time() - start)
+    return min(times)
 
 
 def speed():
+    """Each of our tasks starts from a fresh Inference, so it pays for every fit that it needs."""
+    import nextstat
+
+    nextstat.set_threads(1)
+    tasks = {
+        "fit": (lambda ours: ours.fit(), nextstat.fit),
+        "CLs": (lambda ours: ours.cls(), lambda model: nextstat.hypotest(1.0, model)),
+        "limit with bands": (lambda ours: ours.limit(), lambda model: nextstat.upper_limit(model, method="root")),
+        "20 toys": (lambda ours: ours.toys(20), lambda m: nextstat.fit_toys(m, m.suggested_init(), n_toys=20)),
+        "ranking": (lambda ours: ours.ranking(), nextstat.ranking),
+    }
+    rows, loads = [], []
+    for name in PUBLISHED:
+        spec = published(name)
+        text = json.dumps(spec)
+        for task, (ours, theirs) in tasks.items():
+            mine = cpu(ours, lambda spec=spec: pn.Inference(spec), 5)
+            peer = cpu(theirs, lambda text=text: nextstat.from_pyhf(text), 3 if task in {"fit", "CLs"} else 1)
+            rows.append({"workspace": name, "task": task, "ours ms": 1e3 * mine, "NextStat ms": 1e3 * peer})
+            rows[-1]["ratio"] = peer / mine
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "workspace.json")).write_text(text)
+            sources = {"from a dict ms": spec, "from a file ms": path}
+            times = {key: 1e3 * cpu(pn.Inference, lambda source=each: source, 5) for key, each in sources.items()}
+        peer = 1e3 * cpu(nextstat.from_pyhf, lambda text=text: text, 5)
+        loads.append({"workspace": name, **times, "NextStat, from text ms": peer, "fit ms": rows[-5]["ours ms"]})
+    ratios = np.array([row["ratio"] for row in rows])
+    show(f"Least ratio {ratios.min():.3g}, geometric mean {np.exp(np.log(ratios).mean()):.3g}", rows)
+    show("Loading", loads)
+
+
+def grid(every=20):
+    """All of region A from one command, start-up included. NextStat takes minutes, so it gets every 20th patch."""
+    import nextstat
+
+    nextstat.set_threads(1)
+    names = sorted(name for name in sbottom() if name.startswith("RegionA/patch"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "RegionA").mkdir()
+        for name in ("RegionA/BkgOnly.json", *names):
+            Path(folder, name).write_bytes(sbottom()[name])
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        command = [sys.executable, "-m", "pyhf_neural", "limits", "RegionA/BkgOnly.json", *names, "-o", "limits.json"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        after, rows = resource.getrusage(resource.RUSAGE_CHILDREN), json.loads(Path(folder, "limits.json").read_text())
+    ours, peer, differences = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, [], []
+    for name, row in list(zip(names, rows["rows"], strict=True))[::every]:
+        text, start = json.dumps(published(name)), time.process_time()
+        try:
+            observed = nextstat.upper_limit(nextstat.from_pyhf(text), method="root")[0]
+            differences.append(abs(observed / row["observed"] - 1))
+        except ValueError:
+            differences.append(np.nan)
+        peer.append(time.process_time() - start)
+    row = {"patches": len(names), "without a limit": sum(bool(each["error"]) for each in rows["rows"]), "ours s": ours}
+    row |= {"NextStat patches": len(peer), "that failed": int(np.isnan(differences).sum())}
+    row |= {"NextStat s for all": len(names) * np.mean(peer), "ratio": len(names) * np.mean(peer) / ours}
+    show("A grid of signals", [row | {"median difference, %": 100 * np.nanmedian(differences)}])
+
+
+def _kept(key, compute):
+    known = json.loads(REFERENCES.read_text()) if REFERENCES.exists() else {}
+    if key not in known:
+        with warnings.catch_warnings(action="ignore"):
+            known[key] = compute()
+        REFERENCES.parent.mkdir(exist_ok=True)
+        REFERENCES.write_text(json.dumps(known))
+    return known[key]
+
+
+def _migrad(name):
+    """MINUIT on pyhf's twice_nll from pyhf's initial values, without the HESSE that pyhf would add."""
+    from iminuit import Minuit
+
+    data, model = stock(published(name))
+    start = np.array(model.config.suggested_init())
+    minuit = Minuit(lambda x: pyhf.infer.mle.twice_nll(x, data, model)[0], start)
+    minuit.limits, minuit.fixed = model.config.suggested_bounds(), model.config.suggested_fixed()
+    minuit.strategy, minuit.tol, minuit.errors = 0, 1e-3, np.where(start == 0, 1, 0.1)
+    return minuit.migrad(iterate=1).fval
+
+
+def minima():
+    names = [name for name in sbottom() if "patch" in name]
+    stock_values = _kept("minima", lambda: {name: _migrad(name) for name in names})
+    excess = np.array([pn.fit(published(name)).twice_nll - stock_values[name] for name in names])
+    row = {"patches": len(excess), "highest": excess.max(), "lowest": excess.min(), "at": names[excess.argmin()]}
+    show("Our twice_nll less MINUIT's on pyhf's likelihood", [row])
+
+
+def _with_minuit(name, work):
+    """pyhf's jax backend gives MINUIT exact gradients, without which these fits take hours."""
+    pyhf.set_backend("jax", pyhf.optimize.minuit_optimizer(tolerance=1e-3, strategy=0))
+    try:
+        return work(*stock(published(name)))
+    finally:
+        pyhf.set_backend("numpy", "scipy")
+
+
+def _stock_limits(data, model, limits):
+    """Each limit, from the line through pyhf's log(CLs) at 1% to either side of ours."""
+    bounds, found = model.config.suggested_bounds(), []
+    bounds[model.config.poi_index] = (0, 10 * max(limits))
+    init = np.clip(model.config.suggested_init(), *np.transpose(bounds)).tolist()
+    for column, limit in enumerate(limits):
+        values = limit * np.array([1.01, 0.99] if column else [1.001, 0.999])
+        tests = [pyhf.infer.hypotest(mu, data, model, init, bounds, return_expected_set=True) for mu in values]
+        logs = np.log([float([observed, *expected][column]) for observed, expected in tests])
+        found.append(values[0] + (np.log(0.05) - logs[0]) * np.diff(values)[0] / np.diff(logs)[0])
+    return found
+
+
+def _stock_impacts(data, model, rows):
+    best, config, shifts = pyhf.infer.mle.fit(data, model), model.config, []
+    for row in rows:
+        index, fixed = config.par_names.index(row["parameter"]), config.suggested_fixed()
+        fixed[index] = True
+        for step in (-row["uncertainty"], row["uncertainty"]):
+            start = np.array(best)
+            start[index] = np.clip(start[index] + step, *config.suggested_bounds()[index])
+            found = pyhf.infer.mle.fit(data, model, start.tolist(), None, fixed)
+            shifts.append(float(found[config.poi_index] - best[config.poi_index]))
+    return shifts
+
+
+def agreement(ranked=6):
+    """Limits with their bands, and the largest post-fit impacts, against stock pyhf with MINUIT."""
     rows = []
-    for name in (*AGC, "RegionA/patch.sbottom_1300_205_60.json"):
-        pyhf.set_backend("numpy", "scipy")
-        data, model = problem(name)
-        task = pyhf.infer.mle.fit if name in AGC else lambda data, model: pyhf.infer.hypotest(1.0, data, model)
-        row = {"task": f"{'fit' if name in AGC else 'CLs'} {name}", "set-up ms": 1000 * timed(prepare, model)[1]}
-        times = {}
-        for label, backend, optimizer, repeat in (
-            ("ours", "numpy", pn.NewtonOptimizer(), 10),
-            ("default", "numpy", "scipy", 2),
-            ("jax", "jax", "scipy", 4),
-        ):
-            pyhf.set_backend(backend, optimizer)
-            times[label] = timed(task, data, model, repeat=repeat)[1]
-        pyhf.set_backend("numpy", "scipy")
-        rows.append(
-            row
-            | {
-                "ours ms": 1000 * times["ours"],
-                "default / ours": times["default"] / times["ours"],
-                "jax / ours": times["jax"] / times["ours"],
-            }
-        )
-        if name == "agc_ttbar_ml":
-            seconds = timed(lambda name=name: pn.Inference(DATA / f"workspaces/{name}.json").ranking())[1]
-            rows.append(
-                {
-                    "task": "its full ranking, against one fit",
-                    "ours ms": 1000 * seconds,
-                    "default / ours": times["default"] / seconds,
-                }
-            )
-    show("Speed", rows)
+    # Unlike the first sbottom patch, the second has a best fit above 0, so that its impacts don't vanish.
+    for name in (*PUBLISHED, "RegionC/patch.sbottom_1600_850_60.json"):
+        ours = pn.Inference(published(name))
+        limit, top, sigma = ours.limit(), ours.ranking().rows[:ranked], ours.fit()[ours.poi].uncertainty
+        limits, shifts = [limit.observed, *limit.expected], np.ravel([row["postfit"] for row in top])
+
+        def work(data, model, limits=limits, top=top):
+            return _stock_limits(data, model, limits), _stock_impacts(data, model, top)
+
+        their_limits, their_shifts = _kept(name, lambda name=name, work=work: _with_minuit(name, work))
+        errors = 100 * abs(np.array(their_limits) / limits - 1)
+        row = {"workspace": name, "observed limit, %": errors[0], "expected limits, %": errors[1:].max()}
+        rows.append(row | {"impacts, % of sigma": 100 * abs(their_shifts - shifts).max() / sigma})
+    show("Largest differences from stock pyhf with MINUIT", rows)
 
 
-def _large(bins):
-    spec = toys.workspace(
-        np.random.default_rng(0), channels=bins // 50, bins=50, samples=3, systematics=bins - 1, every_type=False
-    )
-    inference, building = timed(pn.Inference, spec)
-    result, fitting = timed(inference.fit)
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+def optimizer():
+    """NewtonOptimizer inside stock pyhf, with the model compiled once."""
+    rows = []
+    for name in (*PUBLISHED, "agc_ttbar_ml"):
+        (data, model), row = stock(published(name)), {"workspace": name}
+        for label, chosen, repeat in (("ours ms", pn.NewtonOptimizer(), 5), ("pyhf's default ms", "scipy", 1)):
+            pyhf.set_backend("numpy", chosen)
+            with warnings.catch_warnings(action="ignore"):
+                row[label] = 1e3 * cpu(lambda _, data=data, model=model: pyhf.infer.mle.fit(data, model), repeat=repeat)
+        rows.append(row | {"ratio": row["pyhf's default ms"] / row["ours ms"]})
+    show("pyhf.infer.mle.fit", rows)
+
+
+def large_workspace(bins, systematics=50):
+    """One channel with a staterror in each bin, and every shape systematic on both backgrounds."""
+    rng, x, samples, total = np.random.default_rng(0), np.linspace(0, 1, bins), [], 0
+    for name, nominal in (("signal", 2 * np.exp(-50 * (x - 0.5) ** 2)), ("a", 80 * np.exp(-2 * x)), ("b", 10 + 20 * x)):
+        modifiers, total = [{"name": "stat", "type": "staterror", "data": (0.05 * nominal).tolist()}], total + nominal
+        for index in range(systematics * (name != "signal")):
+            shift = 0.02 * nominal * np.sin(rng.uniform(1, 30) * x + rng.uniform(0, 6))
+            sides = {"hi_data": (nominal + shift).tolist(), "lo_data": (nominal - 0.9 * shift).tolist()}
+            modifiers.append({"name": f"shape_{index}", "type": "histosys", "data": sides})
+        modifiers += [{"name": "mu", "type": "normfactor", "data": None}] * (name == "signal")
+        samples.append({"name": name, "data": nominal.tolist(), "modifiers": modifiers})
     return {
-        "parameters": len(result.names),
-        "bins": bins,
-        "pyhf's model s": building,
-        "fit s": fitting,
-        "peak GB": memory,
+        "channels": [{"name": "SR", "samples": samples}],
+        "observations": [{"name": "SR", "data": rng.poisson(total).tolist()}],
+        "measurements": [{"name": "large", "config": {"poi": "mu", "parameters": []}}],
+        "version": "1.0.0",
     }
 
 
+def _large(path):
+    pn.fit(large_workspace(10)).to_json()
+    inference, row = [], {}
+    steps = {
+        "load": lambda _: inference.append(pn.Inference(path)),
+        "fit and save": lambda _: inference[0].fit().save(path.with_name("fit.json")),
+        **{name: lambda _, name=name: getattr(inference[0], name)() for name in ("yields", "scan", "ranking", "limit")},
+    }
+    for name, step in steps.items():
+        row[f"{name} s"] = cpu(step)
+    return row | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
+
+
 def size():
-    with common.processes(1, max_tasks_per_child=1) as pool:
-        show("Large workspaces, with the full covariance", list(pool.map(_large, (250, 500, 1000))))
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, common.processes(1, max_tasks_per_child=1) as pool:
+        for bins in (1000, 10_000):
+            (path := Path(folder, "workspace.json")).write_text(json.dumps(large_workspace(bins)))
+            rows.append({"bins": bins} | pool.submit(_large, path).result())
+    small, large = (row["load s"] + row["fit and save s"] for row in rows)
+    show(f"From the file to the fit's result, ten times the bins take {large / small:.3g} times as long", rows)
+
+
+def coverage(toys=2000, background=0.5):
+    """The exact coverage in a counting experiment: the probability of the counts whose limit is above the signal."""
+    from scipy.stats import poisson
+
+    mu = {"name": "mu", "type": "normfactor", "data": None}
+    samples = [{"name": "s", "data": [1], "modifiers": [mu]}, {"name": "b", "data": [background], "modifiers": []}]
+    spec = large_workspace(1) | {"channels": [{"name": "SR", "samples": samples}]}
+    counts, signals, rows = np.arange(16), np.linspace(0, 20, 4001), []
+    for method in (toys, None):
+        fitters = [pn.Inference(spec | {"observations": [{"name": "SR", "data": [int(n)]}]}) for n in counts]
+        limits = np.array([each.limit(toys=method).observed for each in fitters])
+        missed = (poisson.pmf(counts[:, None], signals + background) * (limits[:, None] < signals)).sum(axis=0)
+        row = {"method": f"{method} toys" if method else "asymptotic", "least coverage, %": 100 - 100 * missed.max()}
+        rows.append(row | {f"limit, {n} events": limits[n] for n in range(4)})
+    show(f"95% limits with {background} background events, for signals of up to 20", rows)
 
 
 if __name__ == "__main__":
-    common.main(__doc__, minima, references, speed, size)
+    common.main(__doc__, speed, grid, minima, agreement, optimizer, size, coverage)

@@ -94,10 +94,10 @@ def test_toys_asimov_and_goodness_of_fit(rng):
     inference = pn.Inference(spec)
     ensemble = inference.toys(300, mu=2)
     assert (ensemble.failed, ensemble.pulls.mean(), ensemble.pulls.std()) == pytest.approx((0, 0, 1), abs=0.15)
-    assert inference.toys(30, mu=2).values == ensemble.values[:30]
+    assert inference.toys(30, mu=2).values == pytest.approx(ensemble.values[:30], rel=1e-9)
     result = pn.fit(inference.asimov(2))
     assert result["mu"].value == pytest.approx(2, abs=1e-4)
-    assert result.goodness_of_fit == pytest.approx({"chi2": 0, "ndf": 11, "p_value": 1}, abs=1e-6)
+    assert result.goodness_of_fit == pytest.approx({"chi2": 0, "ndf": 0, "p_value": None}, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyhf_neural as pn
-from pyhf_neural.fitting.likelihood import Likelihood
-from pyhf_neural.fitting.optimizer import prepare
+from pyhf_neural.fitting.likelihood import BinnedLikelihood
+from pyhf_neural.fitting.optimizer import compiled
 
 CODES = st.tuples(st.sampled_from(["code0", "code2", "code4p"]), st.sampled_from(["code1", "code4"]))
 
@@ -42,23 +42,26 @@ def random_model(seed, codes=("code4p", "code4"), awkward=False):
 @given(st.integers(0, 10**6), CODES, st.booleans())
 def test_likelihood_and_derivatives(seed, codes, awkward):
     model, data, rng = random_model(seed, codes, awkward)
-    likelihood, start = Likelihood(*prepare(model), data), np.array(model.config.suggested_init())
-    x = start + np.where(start == 0, rng.uniform(-1.8, 1.8, len(start)), rng.uniform(-0.2, 0.2, len(start)))
+    ours, order, measurements = compiled(model)
+    assert ours.parameters.names == model.config.par_names
+    assert (order.tolist(), measurements.tolist()) == (list(range(len(order))), list(range(len(data))))
+    start, size = ours.parameters.start, len(order)
+    x = start + np.where(start == 0, rng.uniform(-1.8, 1.8, size), rng.uniform(-0.2, 0.2, size))
     if awkward:
         x[model.config.poi_index] = 0
-    value = likelihood.at(x)
-    assert value.deviance + likelihood.saturated == pytest.approx(
-        pyhf.infer.mle.twice_nll(x, data, model)[0], rel=1e-11
-    )
-    gradient, hessian = likelihood.derivatives(value)
-    up, down = ([likelihood.at(x + step) for step in side * np.eye(len(x))] for side in (1e-6, -1e-6))
-    np.testing.assert_allclose(
-        gradient, [(a.deviance - b.deviance) / 2e-6 for a, b in zip(up, down, strict=True)], rtol=1e-6, atol=1e-5
-    )
-    numerical = [
-        (likelihood.derivatives(a)[0] - likelihood.derivatives(b)[0]) / 2e-6 for a, b in zip(up, down, strict=True)
-    ]
-    np.testing.assert_allclose(hessian, numerical, rtol=1e-6, atol=1e-5)
+    # The point itself, and then a step up and a step down in each parameter, as one batch.
+    points = x + 1e-6 * np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
+    likelihood = BinnedLikelihood.of(ours, np.tile(data, (len(points), 1)))
+    value = likelihood.at(points)
+    twice_nll = value.deviance + likelihood.saturated(ours.parameters.constrained)
+    assert twice_nll[0] == pytest.approx(pyhf.infer.mle.twice_nll(x, data, model)[0], rel=1e-11)
+    gradients, hessians = likelihood.derivatives(value, np.ones(len(points), dtype=bool))
+    np.testing.assert_allclose(likelihood.gradient(value), gradients, rtol=1e-9, atol=1e-9)
+    hessian = hessians.take(np.zeros(size, dtype=int)).times(np.eye(size))
+    # Central differences with a step of 1e-6 round to about 1e-7 of the function.
+    for analytic, values in ((gradients[0], value.deviance), (hessian, gradients)):
+        numerical = (values[1 : size + 1] - values[size + 1 :]) / 2e-6
+        np.testing.assert_allclose(analytic, numerical, rtol=1e-6, atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -142,10 +145,10 @@ def test_failures_name_their_cause():
 def test_published_references(shared, caplog):
     pyhf.set_backend("numpy", pn.NewtonOptimizer())
     for name, twice_nll, poi in (("agc_ttbar", 141.4140, 0.9698), ("agc_ttbar_ml", 861.7896, 0.9507)):
-        data, model = fits.problem(name)
+        data, model = fits.stock(fits.published(name))
         best, value = pyhf.infer.mle.fit(data, model, return_fitted_val=True)
         assert (value, best[model.config.poi_index]) == pytest.approx((twice_nll, poi), abs=1e-4)
     for name, reference in json.loads((shared / "workspaces/sbottom_expected_CLs.json").read_text()).items():
-        observed, band = pyhf.infer.hypotest(1.0, *fits.problem(name), return_expected_set=True)
+        observed, band = pyhf.infer.hypotest(1.0, *fits.stock(fits.published(name)), return_expected_set=True)
         np.testing.assert_allclose([observed, *band], [reference["CLs_obs"], *reference["CLs_exp"]], atol=1e-4)
     assert "hands this model over" not in caplog.text

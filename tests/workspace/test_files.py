@@ -25,8 +25,8 @@ def test_as_windows_saves_it(spec, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("pointer", "value", "message"),
     [
-        ("/channels/0/samples/1/data/2", np.nan, "Sample 'sample_1' in channel 'channel_2'.*bin 2"),
-        ("/channels/0/samples/1/modifiers/2/data/lo", 0, "Sample 'sample_1'.*normsys 'syst_1'"),
+        ("/channels/0/samples/1/data/2", np.nan, "channel 'channel_2', sample 'sample_1', bin 2"),
+        ("/channels/0/samples/1/modifiers/2/data/lo", 0, "sample 'sample_1'.*normsys 'syst_1'"),
         ("/channels/0/samples/1/modifiers/1/data/hi_data", [1], "histosys 'syst_0' has 1 bins"),
         ("/channels/1/name", "channel_2", "appears twice"),
         ("/observations/1/name", "chanel_1", "Did you mean 'chanel_1'"),

@@ -1,43 +1,94 @@
-"""Inference on a workspace. pyhf defines the model and the test statistics; NewtonOptimizer does the fits."""
+"""`Inference`: every fit, interval, limit and ranking of one workspace."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
-import pyhf
-from scipy.special import chdtrc, ndtr
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.errors import UserError
-from pyhf_neural.fitting import profiles
-from pyhf_neural.fitting.optimizer import FitError, bin_name, newton, prepare
-from pyhf_neural.fitting.problem import Problem, blinded
-from pyhf_neural.fitting.results import (
-    Estimate,
-    Exclusion,
-    FitResult,
-    Impacts,
-    Ranking,
-    Scan,
-    Significance,
-    Toys,
-    Yields,
-)
-from pyhf_neural.parallel import parallel_map
-from pyhf_neural.workspace.files import load_workspace, named
+from pyhf_neural.fitting import bestfit, impacts, profiles, results, toys
+from pyhf_neural.fitting.hessian import BlockCovariance
+from pyhf_neural.fitting.optimum import MOST_RESTARTS, DeeperMinimum, Optimum
+from pyhf_neural.fitting.prepared import PreparedWorkspace
+from pyhf_neural.fitting.searches import SignalSearch, probability
+from pyhf_neural.fitting.yields import channel_yields
+from pyhf_neural.parallel import one_blas_thread
+from pyhf_neural.workspace.files import as_workspace, mark_made_up, read_workspace
+
+if TYPE_CHECKING:
+    import pyhf
 
 log = logging.getLogger(__name__)
 
 ONE_SIGMA = 0.6826894921370859
-TOYS_PER_TASK = 25
+Options = ParamSpec("Options")
+Computed = TypeVar("Computed", bound=results.Result)
+
+
+def _fitting(
+    method: Callable[Concatenate["Inference", Options], Computed],
+) -> Callable[Concatenate["Inference", Options], Computed]:
+    """Fit on one thread, start again if a refit undercuts the best fit, and log each of the result's warnings once."""
+
+    @wraps(method)
+    def wrapped(self: "Inference", /, *arguments: Options.args, **options: Options.kwargs) -> Computed:
+        with one_blas_thread():
+            for restart in range(MOST_RESTARTS + 1):
+                try:
+                    result = method(self, *arguments, **options)
+                    break
+                except DeeperMinimum as deeper:
+                    if restart == MOST_RESTARTS:
+                        raise
+                    log.warning("A refit found a deeper minimum. It replaces the best fit from here on.")
+                    self._minima.append(self._optimum(deeper.x))
+        for note in result.notes:
+            if note not in self._said:
+                log.warning("%s", note)
+        self._said.update(result.notes)
+        return result
+
+    return wrapped
 
 
 class Inference:
-    """A workspace (file or dict) with patches applied. The data of `blind` channels are never used."""
+    """Fits, intervals, limits and rankings of a HistFactory workspace, with the likelihood that pyhf defines.
+
+    Parameters
+    ----------
+    workspace
+        A dict, a ``pyhf.Workspace``, or the path or URL of a JSON file, which may be compressed.
+    patches
+        JSON Patches or patchsets, given in the same ways. They are applied in order.
+    patch_name
+        Which patch of a patchset.
+    measurement
+        Which measurement, if not the first.
+    blind
+        Channels whose data are never used. They get the expectation from a fit to the other channels, with the POI at
+        its initial value, and every result is an expected one. So do channels that the workspace marks as blind.
+    validation
+        Channels that `yields` shows with their data, and that no fit uses.
+
+    Examples
+    --------
+    >>> import pyhf_neural as pn
+    >>> signal = {"name": "signal", "data": [10], "modifiers": [{"name": "mu", "type": "normfactor", "data": None}]}
+    >>> inference = pn.Inference({
+    ...     "channels": [{"name": "SR", "samples": [signal, {"name": "background", "data": [100], "modifiers": []}]}],
+    ...     "observations": [{"name": "SR", "data": [121]}],
+    ...     "measurements": [{"name": "search", "config": {"poi": "mu", "parameters": []}}],
+    ...     "version": "1.0.0",
+    ... })
+    >>> inference.fit()["mu"]
+    Estimate(value=2.1000, uncertainty=1.1000)
+    >>> inference.limit().observed
+    4.00
+    """
 
     def __init__(
         self,
@@ -47,237 +98,234 @@ class Inference:
         patch_name: str | None = None,
         measurement: str | None = None,
         blind: Sequence[str] = (),
+        validation: Sequence[str] = (),
     ) -> None:
-        self.workspace = load_workspace(workspace, patches, patch_name=patch_name, measurement=measurement)
-        measurements = self.workspace["measurements"]
-        config = (named(measurements, measurement, "measurement") if measurement else measurements[0])["config"]
-        if not config["poi"]:
-            raise UserError("The measurement names no parameter of interest.")
-        self.blind = [blind] if isinstance(blind, str) else list(blind)
-        if self.blind:
-            self.workspace = blinded(self.workspace, config, self.blind)
-        self.problem = Problem.of(self.workspace, self.workspace["channels"], config, config["poi"])
-        self.model, self.poi = self.problem.model, config["poi"]
+        spec = read_workspace(workspace, patches, patch_name=patch_name, measurement=measurement)
+        self._prepared = prepared = PreparedWorkspace(spec, measurement, blind, validation)
+        self._minima: list[Optimum] = []
+        self._said = set(prepared.notes)
+        self.poi, self.kind, self.blind = prepared.poi_name, prepared.kind, prepared.blind
 
-    def fit(self) -> FitResult:
-        return self._best
+    @property
+    def parameter_names(self) -> list[str]:
+        """As pyhf's ``par_names``."""
+        return list(self._prepared.model.parameters.names)
 
     @cached_property
-    def _best(self) -> FitResult:
-        problem, config = self.problem, self.model.config
-        result = problem.minimise(errors=True)
-        x, names, constraints = np.asarray(result.x), config.par_names, prepare(self.model)[1]
+    def workspace(self) -> "pyhf.Workspace":
+        """The patched workspace. Blinded channels hold the expectation, and are marked as blind."""
+        return as_workspace(self._prepared.marked_spec())
+
+    @cached_property
+    def model(self) -> "pyhf.Model":
+        """pyhf's own model of the workspace, for use with pyhf. No method here needs it."""
+        import pyhf
+
+        spec = {"channels": self._prepared.spec["channels"], "parameters": self._prepared.config["parameters"]}
+        return pyhf.Model(spec, poi_name=self.poi, validate=False)
+
+    def _optimum(self, start: Array | None) -> Optimum:
+        return Optimum(self._prepared.problem, self._prepared.problem.minimum(start), self._prepared.poi)
+
+    @property
+    def _best(self) -> Optimum:
+        if not self._minima:
+            self._minima.append(self._optimum(self._prepared.expectation[0] if self.blind else None))
+        return self._minima[-1]
+
+    @cached_property
+    def _search(self) -> SignalSearch:
+        return SignalSearch(self._prepared)
+
+    def _labels(self, notes: Sequence[str] = ()) -> Json:
+        return {"kind": self.kind, "notes": [*notes, *self._prepared.notes]}
+
+    def _free_poi(self) -> tuple[int, str]:
+        poi = self._prepared.required_poi()
+        if not self._prepared.visible.free[poi]:
+            raise UserError(f"'{self.poi}' is fixed by the measurement, so nothing can move it.")
+        return poi, str(self.poi)
+
+    @_fitting
+    def fit(self) -> results.FitResult:
+        """The best fit, with uncertainties from the full Hessian, pulls, and the goodness of fit."""
+        return bestfit.summary(self._prepared, self._best)
+
+    @_fitting
+    def scan(
+        self,
+        parameter: str | None = None,
+        *,
+        confidence: float = ONE_SIGMA,
+        points: int = 21,
+        statistical: Sequence[str] = (),
+    ) -> results.Scan:
+        """The profile likelihood of a parameter, by default the POI, at so many `points`, and its interval.
+
+        The other options are those of `intervals`.
+        """
+        name = parameter or self._free_poi()[1]
+        (row,) = profiles.intervals(self._best, [name], probability(confidence), statistical)
+        values, rise = profiles.curve(self._best, name, row["interval"], points)
+        error = float(self._best.uncertainties[self._prepared.model.parameters.index(name)])
+        return results.Scan(
+            **row, uncertainty=error, confidence=confidence, values=values, delta_twice_nll=rise, **self._labels()
+        )
+
+    @_fitting
+    def intervals(
+        self, parameters: Sequence[str] | None = None, *, confidence: float = ONE_SIGMA, statistical: Sequence[str] = ()
+    ) -> results.Intervals:
+        """Profile-likelihood intervals, each split into its statistical and its systematic part.
+
+        Parameters
+        ----------
+        parameters
+            Their names. The default is the POI and every free normfactor.
+        confidence
+            The intervals' confidence level.
+        statistical
+            Names or patterns of constrained parameters that stand for the data's statistics, such as ``unfolding_*``.
+        """
+        known, usable = self._prepared.model.parameters, self._prepared.shown & self._prepared.visible.free
+        if parameters is None:
+            names = [self.poi, *(name for name, kind in known.types.items() if kind == "normfactor")]
+            parameters = [name for name in dict.fromkeys(names) if name and usable[known.index(name)]]
+        if not parameters:
+            raise UserError("There is no free POI or normfactor. Name the parameters whose intervals you want.")
+        chosen = [parameters] if isinstance(parameters, str) else parameters
+        rows = profiles.intervals(self._best, chosen, probability(confidence), statistical)
+        return results.Intervals(confidence, rows, **self._labels())
+
+    @_fitting
+    def contour(
+        self, x: str, y: str, *, confidences: Sequence[float] = (ONE_SIGMA, 0.95), points: int = 25
+    ) -> results.Contour:
+        """The joint confidence regions of two parameters, from their profile on a grid of `points` by `points`."""
+        if points < 5 or not len(confidences):
+            raise UserError("A contour needs at least 5 points a side, and a confidence level.")
+        found = profiles.contour(self._best, [x, y], list(map(probability, confidences)), points)
+        return results.Contour([x, y], list(confidences), **found, **self._labels())
+
+    @_fitting
+    def ranking(
+        self, *, per_bin: bool | None = None, fold: Mapping[str, Sequence[str]] | None = None
+    ) -> results.Ranking:
+        """How far the POI moves when each other parameter is fixed one sigma away, largest first.
+
+        Parameters
+        ----------
+        per_bin
+            Whether to list the per-bin parameters, or to fold them into one row. By default up to 500 are listed.
+        fold
+            More groups to show as one row each, by the names or patterns of their parameters, as in
+            ``{"unfolding": ["unfolding_*"]}``. Such a row has the group's impact, as `impacts` defines it.
+        """
+        (poi, name), pulls = self._free_poi(), self.fit().pulls
+        rows, folded, notes = impacts.ranking(self._best, poi, self._prepared.shown, per_bin, fold or {})
+        rows = [row | {"pull": pulls.get(row["parameter"])} for row in rows]
+        return results.Ranking(name, rows, folded, **self._labels(notes))
+
+    @_fitting
+    def impacts(self, groups: Mapping[str, Sequence[str]] | None = None) -> results.Impacts:
+        """What the POI's uncertainty loses, in quadrature, when each group of parameters is fixed.
+
+        `groups` lists names or patterns, and comes before the built-in groups: unfolding, MC statistics and the rest.
+        """
+        poi, name = self._free_poi()
+        sizes = impacts.group_impacts(self._best, poi, self._prepared.shown, groups or {})
+        return results.Impacts(name, float(self._best.uncertainties[poi]), sizes, **self._labels())
+
+    @_fitting
+    def global_impacts(
+        self, groups: Mapping[str, Sequence[str]] | None = None, *, per_bin: bool | None = None
+    ) -> results.GlobalImpacts:
+        """How far the POI moves when each auxiliary measurement is shifted by one sigma, and all is refitted.
+
+        Unlike those of `impacts`, these add up in quadrature. `groups` is as there, and `per_bin` as in `ranking`.
+        """
+        poi, name = self._free_poi()
+        rows, sizes = impacts.global_impacts(self._best, poi, self._prepared.shown, groups or {}, per_bin)
+        return results.GlobalImpacts(name, float(self._best.uncertainties[poi]), sizes, rows, **self._labels())
+
+    @_fitting
+    def cls(self, mu: float = 1.0, *, toys: int | None = None, seed: int = 0) -> results.Exclusion:
+        """CLs for a POI of `mu`, by the asymptotic formulas or from so many `toys` for each hypothesis."""
+        return self._search.cls(mu, toys, seed)
+
+    @_fitting
+    def limit(self, confidence: float = 0.95, *, toys: int | None = None, seed: int = 0) -> results.Exclusion:
+        """The CLs upper limit on the POI, with its expected bands. The POI's bounds and `fixed` flag don't apply.
+
+        With `toys`, each tested value gets that many pseudo-experiments for each hypothesis, in place of the asymptotic
+        formulas. Use some thousands of them where the result is not `reliable`.
+        """
+        return self._search.limit(confidence, toys, seed)
+
+    @_fitting
+    def significance(self) -> results.Significance:
+        """The significance of an excess over a POI of 0. The expectation is for a POI of 1."""
+        return self._search.significance()
+
+    @_fitting
+    def yields(self) -> results.Yields:
+        """Every sample in every channel before and after the fit, with uncertainties by linear propagation."""
+        prepared, model, problem = self._prepared, self._prepared.model, self._prepared.problem
+        prior = BlockCovariance.independent(model.rates.blocks, model.parameters.widths * problem.free)
+        before = channel_yields(model, problem.start, prior)
+        after = channel_yields(model, self._best.x, self._best.covariance)
+        counts, channels = {each["name"]: each["data"] for each in prepared.spec["observations"]}, {}
+        for name in model.channels:
+            kind, data = prepared.made_up.get(name), list(map(float, counts[name]))
+            channels[name] = {
+                "data": None if kind else data,
+                "made_up": kind,
+                "asimov": data if kind == "asimov" else None,
+                "validation": name in prepared.validation,
+                "prefit": before[name],
+                "postfit": after[name],
+            }
+        unmeasured = np.flatnonzero(self._best.idle & ~prepared.shown)[: bestfit.MOST_NOTES]
         notes = [
-            f"'{names[i]}' ends on its bound, {x[i]:g}, so its uncertainty is only indicative."
-            for i in np.flatnonzero(result.at_bound)
+            f"No fitted channel determines '{self.parameter_names[i]}': it keeps its initial value." for i in unmeasured
         ]
-        idle = np.flatnonzero((result.unc == 0) & ~problem.fixed & ~result.at_bound)
-        notes += [f"'{names[i]}' has no effect on the likelihood, so it has no value or uncertainty." for i in idle]
-        expected = np.asarray(self.model.expected_actualdata(x))
-        notes += [
-            f"The best fit expects {expected[i]:.3g} events in {bin_name(self.model, int(i))}."
-            for i in np.flatnonzero(expected < -1e-9)
-        ]
-        for note in notes:
-            log.warning("%s", note)
-        centres = problem.data[config.nmaindata :].copy()
-        centres[constraints.is_poisson] /= constraints.factor
-        pulls = {
-            names[i]: Estimate(
-                float((x[i] - centre) / constraints.widths[i]), float(result.unc[i] / constraints.widths[i])
-            )
-            for i, centre in zip(constraints.parameter, centres, strict=True)
-            if not problem.fixed[i]
-        }
-        # Against the saturated model. Bins with neither data nor prediction carry no information.
-        ndf = int(
-            ((abs(expected) > 1e-30) | (problem.data[: config.nmaindata] > 0)).sum()
-            - (~problem.fixed & (constraints.widths == 0)).sum()
-            + len(idle)
-        )
-        chi2 = max(float(result.deviance), 0.0)
-        goodness = {"chi2": chi2, "ndf": ndf, "p_value": float(chdtrc(ndf, chi2)) if ndf > 0 else None}
-        notes += [f"'{name}' is blinded: its data are replaced by the expectation." for name in self.blind]
-        return FitResult(self.poi, names, x, result.cov, float(result.fun), float(result.edm), pulls, goodness, notes)
+        return results.Yields(channels, **self._labels(notes))
 
-    def scan(self, parameter: str | None = None, *, confidence: float = ONE_SIGMA, points: int = 21) -> Scan:
-        """The profile likelihood of a parameter, by default the POI, and its interval."""
-        return profiles.scan(self.problem, self.fit(), parameter or self.poi, _probability(confidence), points)
-
-    def ranking(self) -> Ranking:
-        """How far the POI moves when each other parameter is fixed one sigma away, largest first."""
-        return profiles.ranking(self.problem, self.fit())
-
-    def impacts(self, groups: Mapping[str, Sequence[str]] | None = None) -> Impacts:
-        """The POI's uncertainty by group. `groups` lists names or patterns, and comes before the built-in ones."""
-        return profiles.impacts(self.problem, self.fit(), groups or {})
-
-    def _physical(self, upper: float = 0.0) -> Problem:
-        """q0 and q-tilde are defined for a POI that stops at 0."""
-        return self.problem.with_poi_bounds(0, max(upper, self.problem.bounds[self.model.config.poi_index, 1]))
-
-    def cls(self, mu: float = 1.0, *, toys: int | None = None, seed: int = 0) -> Exclusion:
-        """CLs by the asymptotic formulas or, with `toys`, from that many pseudo-experiments per hypothesis."""
-        if not mu > 0:
-            raise UserError(f"CLs needs a positive {self.poi}, not {mu}.")
-        arguments, options = (self.problem.data.tolist(), self.model), self._physical(mu).for_pyhf
-        with newton(), _numpy_seeded(seed), np.errstate(invalid="ignore", divide="ignore"):
-            if toys:
-                observed, expected = _toy_cls(
-                    pyhf.infer.calculators.ToyCalculator(*arguments, **options, ntoys=toys), mu
-                )
-            else:
-                observed, expected = pyhf.infer.hypotest(mu, *arguments, **options, return_expected_set=True)
-        # Far from the data, both tail probabilities underflow, and CLs is 0.
-        return Exclusion(
-            f"CLs at {self.poi} = {mu:g}", float(np.nan_to_num(observed)), np.nan_to_num(expected).tolist()
-        )
-
-    def limit(self, confidence: float = 0.95) -> Exclusion:
-        """The CLs upper limit on the POI. It may lie above the POI's upper bound."""
-        level, (centre, width) = 1 - _probability(confidence), self.fit()[self.poi]
-        guess = max(centre, 0) + 4 * (width or 1)
-        with newton(), np.errstate(invalid="ignore"):
-            observed, expected, (values, results) = pyhf.infer.intervals.upper_limits.toms748_scan(
-                self.problem.data.tolist(),
-                self.model,
-                (width or 1) / 10,
-                guess,
-                level=level,
-                from_upper_limit_fn=True,
-                **self._physical(1e6 * guess).for_pyhf,
-            )
-        order = np.argsort(values)
-        scan = {"poi": self.poi, "level": level, "values": np.array(values)[order].tolist()}
-        scan |= {
-            key: np.nan_to_num([results[i][part] for i in order]).tolist()
-            for part, key in enumerate(("observed", "expected"))
-        }
-        return Exclusion(
-            f"Upper limit on {self.poi} at {confidence:.0%} CL",
-            float(observed),
-            [float(each) for each in expected],
-            scan,
-        )
-
-    def significance(self) -> Significance:
-        """Against a POI of 0. The expectation is for a POI of 1."""
-        with newton():
-            calculator = pyhf.infer.calculators.AsymptoticCalculator(
-                self.problem.data.tolist(), self.model, **self._physical(1).for_pyhf, test_stat="q0"
-            )
-            statistic = calculator.teststatistic(0.0)
-        # In sigma first, since the p-value of a large significance underflows.
-        expected = float(calculator.sqrtqmuA_v)
-        observed = float(statistic) + expected
-        return Significance(float(ndtr(-observed)), observed, float(ndtr(-expected)), expected)
-
-    def yields(self) -> Yields:
-        """Every sample before and after the fit, with the total's uncertainty by linear propagation."""
-        config, (rates, constraints), best = self.model.config, prepare(self.model), self.fit()
-        stages = {
-            "prefit": (self.problem.start, np.diag((constraints.widths * ~self.problem.fixed) ** 2)),
-            "postfit": (best.values, best.covariance),
-        }
-        channels: dict[str, Json] = {
-            name: {"data": None if name in self.blind else self.problem.data[bins].tolist()}
-            for name, bins in config.channel_slices.items()
-        }
-        for stage, (x, covariance) in stages.items():
-            jacobian = rates.slopes(rates.at(x)).jacobian
-            errors = np.sqrt(np.maximum(((jacobian @ covariance) * jacobian).sum(axis=1), 0))
-            by_sample = np.asarray(self.model.main_model.expected_data(x, return_by_sample=True))
-            for channel in self.workspace["channels"]:
-                bins = config.channel_slices[channel["name"]]
-                samples = {
-                    each["name"]: by_sample[config.samples.index(each["name"]), bins].tolist()
-                    for each in channel["samples"]
-                }
-                channels[channel["name"]][stage] = {
-                    "samples": samples,
-                    "total": by_sample[:, bins].sum(axis=0).tolist(),
-                    "uncertainty": errors[bins].tolist(),
-                }
-        return Yields(channels)
-
-    def _truth(self, mu: float | None) -> Array:
-        truth = self.problem.start.copy()
+    def _truth(self, mu: float | None) -> tuple[Array, Array]:
+        """The initial parameters with the POI at `mu`, and the mean of every measurement there."""
+        model, truth = self._prepared.model, self._prepared.visible.start
+        if mu is not None and not np.isfinite(mu):
+            raise UserError(f"{self.poi} must be a number, not {mu}.")
         if mu is not None:
-            truth[self.model.config.poi_index] = mu
-        if not (good := np.asarray(self.model.expected_actualdata(truth)) >= 0).all():
-            raise UserError(
-                f"At {self.poi} = {mu}, the model expects less than 0 in {bin_name(self.model, int(np.argmin(good)))}."
-            )
-        return truth
+            truth[self._prepared.required_poi()] = mu
+        when = "At its initial parameters" if mu is None else f"At {self.poi} = {mu:g}"
+        return truth, model.possible_data(truth, when, np.ones(model.bins, dtype=bool))
 
-    def asimov(self, mu: float | None = None) -> pyhf.Workspace:
-        """The workspace with its data replaced by the expectation at the initial parameters, and the POI at `mu`."""
-        expected = np.asarray(self.model.expected_actualdata(self._truth(mu)))
-        observations = [
-            {"name": name, "data": expected[bins].tolist()} for name, bins in self.model.config.channel_slices.items()
-        ]
-        return pyhf.Workspace(dict(self.workspace) | {"observations": observations}, validate=False)
+    def asimov(self, mu: float | None = None) -> "pyhf.Workspace":
+        """The workspace with its data replaced by the expectation at the initial parameters, and the POI at `mu`.
 
-    def toys(self, count: int = 500, *, mu: float | None = None, seed: int = 0) -> Toys:
-        """Fit pseudo-experiments, whose auxiliary measurements fluctuate too. Each has its own random stream."""
-        truth, numbers = self._truth(mu), range(count)
-        batches = [numbers[start : start + TOYS_PER_TASK] for start in numbers[::TOYS_PER_TASK]]
-        fits = [
-            each
-            for batch in parallel_map(partial(_fit_toys, self.problem, truth, seed), batches, label="Fitting toys")
-            for each in batch
-        ]
-        if not fits:
-            raise UserError("No toy could be fitted.")
-        values, uncertainties = map(list, zip(*fits, strict=True))
-        return Toys(self.poi, float(truth[self.model.config.poi_index]), values, uncertainties, count - len(fits))
+        The data are marked as Asimov data. A later fit uses them as they are, and never calls its result observed.
+        """
+        prepared, channels = self._prepared, list(self._prepared.model.channels)
+        spec = prepared.with_data(prepared.spec, self._truth(mu)[1], channels)
+        # A patch may have removed a channel, and left its real data behind.
+        spec["observations"] = [each for each in spec["observations"] if each["name"] in channels]
+        return as_workspace(mark_made_up(spec, channels, "asimov"))
 
+    @_fitting
+    def toys(self, count: int = 500, *, mu: float | None = None, seed: int = 0) -> results.Toys:
+        """Fit `count` pseudo-experiments, drawn around the initial parameters with the POI at `mu`.
 
-def _toy_cls(calculator: Any, mu: float) -> tuple[float, Array]:
-    """What hypotest does, whose percentiles of toys fail in pyhf 0.7.6 with numpy 2.4."""
-    distributions = calculator.distributions(mu, track_progress=False)
-    observed, *background = (
-        calculator.pvalues(q, *distributions)[2] for q in (calculator.teststatistic(mu), *distributions[1].samples)
-    )
-    if not np.isfinite(observed):
-        raise UserError("No background toy is as extreme as the data, so CLs is undefined. Use more toys.")
-    return observed, np.quantile(background, ndtr(np.arange(-2, 3)))
+        Their auxiliary measurements fluctuate too. A toy's data depend only on the `seed` and on its own number.
+        """
+        if count < 1:
+            raise UserError(f"Ask for at least one toy, not {count}.")
+        (poi, name), (truth, means), prepared = self._free_poi(), self._truth(mu), self._prepared
+        problem = replace(prepared.visible, bins=prepared.fitted)
+        values, errors = toys.pulls(problem, truth, means, poi, count, seed).T.tolist()
+        return results.Toys(name, float(truth[poi]), values, errors, kind="expected")
 
 
-def _fit_toys(problem: Problem, truth: Array, seed: int, numbers: range) -> list[Estimate]:
-    config, constraints = problem.model.config, prepare(problem.model)[1]
-    means, fits = np.asarray(problem.model.expected_data(truth)), []
-    normal = config.nmaindata + np.flatnonzero(~constraints.is_poisson)
-    for number in numbers:
-        rng = np.random.default_rng([seed, number])
-        data = rng.poisson(abs(means)).astype(float)
-        data[normal] = rng.normal(means[normal], constraints.sigma)
-        try:
-            result = replace(problem, data=data).minimise(errors=True)
-        except FitError:
-            continue
-        if result.unc[config.poi_index] > 0:
-            fits.append(Estimate(float(result.x[config.poi_index]), float(result.unc[config.poi_index])))
-    return fits
-
-
-def _probability(confidence: float) -> float:
-    if not 0 < confidence < 1:
-        raise UserError(f"A confidence level lies between 0 and 1, not at {confidence}.")
-    return confidence
-
-
-@contextmanager
-def _numpy_seeded(seed: int) -> Iterator[None]:
-    """pyhf's toys draw from numpy's global generator."""
-    state = np.random.get_state()  # noqa: NPY002
-    np.random.seed(seed)  # noqa: NPY002
-    try:
-        yield
-    finally:
-        np.random.set_state(state)  # noqa: NPY002
-
-
-def fit(workspace: Any, patches: Sequence[Any] = (), **options: Any) -> FitResult:
-    """The best fit, with the full Hessian's covariance. `options` are those of Inference."""
+def fit(workspace: Any, patches: Sequence[Any] = (), **options: Any) -> results.FitResult:
+    """The best fit of a workspace: short for ``Inference(workspace, patches, **options).fit()``."""
     return Inference(workspace, patches, **options).fit()

@@ -1,90 +1,135 @@
-"""Twice the negative log-likelihood of a pyhf model, with its gradient and Hessian."""
+"""Twice the negative log-likelihood of a model, with its gradient and Hessian, for many fits at once.
 
-from typing import NamedTuple
+Fits work with the deviance, which is twice_nll less its value for a model that meets every measurement exactly:
+
+    D = sum over Poisson terms of 2 * (mean - n - n * log(mean / n))  +  sum over Gaussian terms of ((x - a) / sigma)^2
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
-import pyhf
 from scipy.special import gammaln, xlogy
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.fitting.rates import Point, Rates, Unsupported
+from pyhf_neural.fitting.hessian import BlockHessian
+from pyhf_neural.fitting.model import BinnedModel
+from pyhf_neural.fitting.rates import RatesAt
 
-NOTHING = 1e-50
-
-
-class Constraints:
-    """For each auxiliary measurement: its parameter, and either a Gaussian width or a Poisson factor."""
-
-    def __init__(self, model: pyhf.Model) -> None:
-        config, rows = model.config, []
-        for name in config.auxdata_order:
-            group = config.param_set(name)
-            if group.pdf_type not in {"normal", "poisson"}:
-                raise Unsupported(f"'{name}' has a custom constraint")
-            poisson = group.pdf_type == "poisson"
-            scales = group.factors if poisson else getattr(group, "sigmas", [1.0] * group.n_parameters)
-            rows += [(config.par_slice(name).start + i, poisson, scale) for i, scale in enumerate(scales)]
-        table = np.array(rows, dtype=float).reshape(-1, 3)
-        self.is_poisson = table[:, 1] > 0
-        self.parameter = table[:, 0].astype(int)
-        self.normal, self.sigma = self.parameter[~self.is_poisson], table[~self.is_poisson, 2]
-        self.poisson, self.factor = self.parameter[self.is_poisson], table[self.is_poisson, 2]
-        self.widths = np.zeros(config.npars)
-        self.widths[self.normal], self.widths[self.poisson] = self.sigma, self.factor**-0.5
+# A mean below this is 0: it lies between any real yield and what `rates.TINY` leaves of one.
+NOTHING = 1e-45
 
 
-class Value(NamedTuple):
-    """`deviance` is twice_nll less its value for a model that fits every measurement exactly."""
+class Evaluation(NamedTuple):
+    """The likelihood at `x`. `means` are those of all Poisson terms: the bins, then the shapesys constraints."""
 
     x: Array
-    deviance: float
-    point: Point
+    deviance: Array
     means: Array
+    point: RatesAt
+
+    def take(self, rows: Array) -> "Evaluation":
+        return Evaluation(self.x[rows], self.deviance[rows], self.means[rows], RatesAt(*(a[rows] for a in self.point)))
 
 
-class Likelihood:
-    def __init__(self, rates: Rates, constraints: Constraints, data: Array) -> None:
-        self.rates, self.constraints = rates, constraints
-        auxiliary = data[rates.bins :]
-        self.centres = auxiliary[~constraints.is_poisson]
-        self.counts = np.concatenate([data[: rates.bins], auxiliary[constraints.is_poisson]])
-        self.filled = self.counts > 0
-        self.seen = self.counts[self.filled]
-        self.precision = 2 / constraints.sigma**2
+@dataclass(frozen=True)
+class BinnedLikelihood:
+    """One row of `counts` and of Gaussian `centres` for each fit. Terms that are not `used` are left out.
 
-    @property
-    def saturated(self) -> float:
-        poisson = (xlogy(self.counts, self.counts) - self.counts - gammaln(self.counts + 1)).sum()
-        return float(np.log(2 * np.pi * self.constraints.sigma**2).sum() - 2 * poisson)
+    With a `floor`, a Poisson term continues as a parabola below a mean of floor * n. That makes the deviance finite
+    where yields are negative, and leads a fit back from there.
+    """
 
-    def at(self, x: Array) -> Value:
+    model: BinnedModel
+    counts: Array
+    centres: Array
+    used: Array
+    floor: float = 0.0
+
+    @classmethod
+    def of(cls, model: BinnedModel, data: Array, bins: Array | None = None) -> Self:
+        """`data` is (fits, measurements). `bins` masks the bins that enter."""
+        centres = np.zeros((len(data), model.parameters.size))
+        centres[:, model.constrained] = data[:, model.bins :]
+        counts = np.concatenate([data[:, : model.bins], centres[:, model.poisson]], axis=1)
+        used = np.ones(counts.shape[1])
+        used[: model.bins] = 1 if bins is None else bins
+        return cls(model, counts * used, centres, used)
+
+    def take(self, rows: Array | slice) -> Self:
+        return replace(self, counts=self.counts[rows], centres=self.centres[rows])
+
+    def saturated(self, parameters: Array) -> Array:
+        """twice_nll less the deviance, counting the constraints of the parameters in this mask."""
+        model = self.model
+        poisson = xlogy(self.counts, self.counts) - self.counts - gammaln(self.counts + 1)
+        counted = np.concatenate([np.ones(model.bins), parameters[model.poisson]])
+        sigma = model.parameters.scale[(model.precision > 0) & parameters]
+        return np.log(2 * np.pi * sigma**2).sum() - 2 * poisson @ counted
+
+    def at(self, x: Array) -> Evaluation:
         """Infinite where a bin with data expects nothing. As in pyhf, an empty bin may expect less than 0."""
-        point = self.rates.at(x)
-        means = np.concatenate([point.expected, self.constraints.factor * x[self.constraints.poisson]])
-        expected = means[self.filled]
-        if not expected.min(initial=1) > NOTHING:
-            return Value(x, np.inf, point, means)
+        model, point = self.model, self.model.rates.at(x)
+        means = point.expected
+        if len(model.poisson):
+            means = np.concatenate([means, (model.parameters.scale * x)[:, model.poisson]], axis=1)
+        filled = self.counts > 0
         # This form stays precise with 1e9 counts, where n log(n) would swamp what a step gains.
-        excess = expected / self.seen - 1
-        poisson = self.seen @ (excess - np.log(expected / self.seen)) + means[~self.filled].sum()
-        gap = x[self.constraints.normal] - self.centres
-        return Value(x, 2 * poisson + (gap * gap) @ self.precision / 2, point, means)
+        ratio = np.divide(means, self.counts, out=np.ones(means.shape), where=filled)
+        if self.floor:
+            below = np.minimum(ratio / self.floor - 1, 0)
+            logarithm = np.log(np.maximum(ratio, self.floor)) + below - below * below / 2
+        else:
+            logarithm = np.log(ratio, out=np.full(means.shape, -np.inf), where=ratio > NOTHING)
+        terms = np.where(filled, self.counts * (ratio - 1 - logarithm), means)
+        gap = x - self.centres
+        deviance = 2 * (terms @ self.used) + (gap * gap) @ model.precision / 2
+        # Overflow far from the data must read as a bad point, and never as a good one.
+        return Evaluation(x, np.where(np.isfinite(deviance), deviance, np.inf), means, point)
 
-    def derivatives(self, value: Value, *, exact: bool = True) -> tuple[Array, Array]:
-        """The gradient, and the Hessian or else its expectation, which is never indefinite."""
-        constraints, bins = self.constraints, self.rates.bins
-        means = np.where(self.filled, value.means, np.maximum(value.means, 1.0))
+    def _pulls(self, value: Evaluation) -> tuple[Array, Array]:
+        """The first derivative of the deviance by each mean, and the mean as the second derivative takes it."""
+        means = np.maximum(value.means, np.where(self.counts > 0, self.floor * self.counts, 1.0))
         ratio = self.counts / means
-        pull, weight = 2 - 2 * ratio, 2 * ratio / means if exact else 2 / means
-        slopes = self.rates.slopes(value.point)
-        gradient = pull[:bins] @ slopes.jacobian
-        scaled = slopes.jacobian * np.sqrt(weight[:bins, None])
-        hessian = scaled.T @ scaled
-        if exact:
-            hessian += self.rates.curvature(value.point, slopes, pull[:bins])
-        diagonal = hessian.ravel()[:: len(gradient) + 1]
-        gradient[constraints.normal] += self.precision * (value.x[constraints.normal] - self.centres)
-        diagonal[constraints.normal] += self.precision
-        gradient[constraints.poisson] += pull[bins:] * constraints.factor
-        diagonal[constraints.poisson] += weight[bins:] * constraints.factor**2
-        return gradient, hessian
+        if self.floor:
+            ratio = ratio * (2 - value.means / means)
+        return 2 * (self.used - ratio), means
+
+    def _with_constraints(self, gradient: Array, value: Evaluation, pull: Array) -> Array:
+        model = self.model
+        gradient += model.precision * (value.x - self.centres)
+        if len(model.poisson):
+            gradient[:, model.poisson] += pull[:, model.bins :] * model.parameters.scale[model.poisson]
+        return gradient
+
+    def gradient(self, value: Evaluation) -> Array:
+        pull = self._pulls(value)[0]
+        gradient = self.model.rates.gradient(value.point, pull[:, : self.model.bins, None])
+        return self._with_constraints(gradient, value, pull)
+
+    def bends(self, value: Evaluation) -> Array:
+        """To first order, what each systematic's even part adds to the deviance at +-1."""
+        return self.model.rates.bends(value.point, self._pulls(value)[0][:, : self.model.bins])
+
+    def derivatives(self, value: Evaluation, exact: Array) -> tuple[Array, BlockHessian]:
+        """The gradient, and the Hessian or, for fits that aren't `exact`, its expectation (never indefinite)."""
+        model, rates, blocks, bins = self.model, self.model.rates, self.model.rates.blocks, self.model.bins
+        pull, means = self._pulls(value)
+        weight = 2 / means * np.where(exact[:, None] | bool(self.floor), self.counts / means, self.used)
+        slopes = rates.slopes(value.point)
+        by_wide, by_own = slopes.wide.sum(axis=2), slopes.own.sum(axis=3)
+        gradient = blocks.join((pull[:, None, :bins] @ by_wide)[:, 0], blocks.summed(pull[:, :bins, None] * by_own))
+        weighted, weighted_own = by_wide * weight[:, :bins, None], by_own * weight[:, :bins, None]
+        wide = weighted.swapaxes(1, 2) @ by_wide
+        cross, local = weighted_own[..., None] * by_wide[:, :, None], weighted_own[..., None] * by_own[:, :, None]
+        if exact.any():
+            parts = rates.curvature(value.point, slopes, pull[:, :bins] * exact[:, None])
+            for total, part in zip((wide, cross, local), parts, strict=True):
+                total += part
+        local, diagonal = blocks.summed(local), model.precision[None]
+        if len(model.poisson):
+            diagonal = diagonal.repeat(len(pull), axis=0)
+            diagonal[:, model.poisson] = weight[:, bins:] * model.parameters.scale[model.poisson] ** 2
+        for matrix, part in zip((wide, local), blocks.split(diagonal), strict=True):
+            np.einsum("...ii->...i", matrix)[:] += part
+        return self._with_constraints(gradient, value, pull), BlockHessian(blocks, wide, blocks.summed(cross), local)

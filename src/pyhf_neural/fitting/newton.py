@@ -1,169 +1,150 @@
-"""Newton's method within bounds, for a Likelihood."""
+"""Newton's method within bounds, for a batch of fits at once.
 
-from collections.abc import Iterator
+Each step solves H d = -g for the parameters that no bound holds, and is halved until the deviance falls. Far from the
+minimum H is the expected Hessian (Fisher scoring), which is never indefinite, and near it the exact one. A fit has
+converged when its estimated distance to the minimum, edm = -g d / 2, is below the tolerance with the exact Hessian,
+and no direction curves downwards (Nocedal and Wright, Numerical Optimization, sections 3.1, 3.4 and 16.7).
+"""
+
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dposv
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.fitting.likelihood import Likelihood, Value
+from pyhf_neural.fitting.hessian import BlockHessian
+from pyhf_neural.fitting.likelihood import BinnedLikelihood, Evaluation
 
-MAX_STEPS = 500
-FLAT = 1e-10
+# Published workspaces need about 6 steps, and up to 30 far from their data.
+MAX_STEPS = 60
+# Halving this often shrinks a step to the last digit of a double.
+MAX_HALVINGS = 52
+# How often a step is solved again with more parameters held at their bounds. The line search clips what is left.
+MAX_PASSES = 6
 # Below this distance from the minimum, the exact Hessian beats its expectation.
 NEAR = 3.0
-STRAINED = 2.5
+# The fraction of its predicted gain that a step must deliver: the usual constant of the Armijo rule.
+ARMIJO = 1e-4
+# The relative rounding error of a deviance, summed over many bins.
+PRECISION = 1e-13
 
 
-class Minimum(NamedTuple):
-    """`edm` is the estimated distance to the minimum, in twice_nll. `step` is the last one that was proposed."""
+class Minima(NamedTuple):
+    """One row a fit. `edm` is the estimated distance to the minimum, and `deviance` infinite if no start was valid."""
 
-    value: Value
-    edm: float
-    steps: int
-    step: Array
+    x: Array
+    deviance: Array
+    edm: Array
+    converged: Array
+    steps: Array
 
+    @classmethod
+    def unfinished(cls, x: Array) -> "Minima":
+        fits = len(x)
+        return cls(x.copy(), np.full(fits, np.inf), np.full(fits, np.inf), np.zeros(fits, bool), np.zeros(fits, int))
 
-def eigen(hessian: Array) -> tuple[Array, Array]:
-    """Eigenvalues of the Hessian scaled to a unit diagonal, and their directions in the parameters' own units."""
-    size = abs(hessian.diagonal())
-    scale = np.where(size > 1e-40, size, 1) ** -0.5
-    values, vectors = np.linalg.eigh(hessian * scale * scale[:, None])
-    return values, vectors * scale[:, None]
+    def take(self, rows: Array | slice) -> "Minima":
+        return Minima(*(column[rows] for column in self))
 
-
-def _solve(hessian: Array, gradient: Array) -> tuple[Array, Array | None]:
-    """A step downhill and, where the Hessian has one, a direction of negative curvature."""
-    factor, step, failed = dposv(hessian, -gradient)
-    if not failed and (factor.diagonal() ** 2 > FLAT * hessian.diagonal()).all():
-        return step, None
-    values, vectors = eigen(hessian)
-    step = -vectors @ (gradient @ vectors / np.maximum(abs(values), 1e-7))
-    return step, vectors[:, 0] if values[0] < -1e-6 else None
+    def put(self, rows: Array | slice, others: "Minima") -> None:
+        for column, values in zip(self, others, strict=True):
+            column[rows] = values
 
 
-def _bounded_step(x: Array, gradient: Array, hessian: Array, low: Array, high: Array) -> tuple[Array, Array | None]:
-    """Follow the quadratic model downhill, holding each parameter at its bound once it gets there."""
-    free = np.flatnonzero(((x > low) | (gradient < 0)) & ((x < high) | (gradient > 0)) & (low < high))
-    step, saddle = np.zeros(len(x)), None
-    while len(free):
-        part = hessian if len(free) == len(x) else hessian.take(free, 0).take(free, 1)
-        move, direction = _solve(part, gradient[free])
-        if direction is not None:
-            saddle = np.zeros(len(x))
-            saddle[free] = direction
-        room = np.where(move > 0, high[free], low[free]) - x[free] - step[free]
-        fraction = np.divide(room, move, out=np.ones(len(free)), where=abs(move) > abs(room))
-        reach = max(fraction.min(), 0)
-        step[free] += reach * move
-        if reach == 1:
+def within(x: Array, low: Array, high: Array) -> Array:
+    return np.minimum(np.maximum(x, low), high)
+
+
+def _bounded_step(
+    x: Array, gradient: Array, hessian: BlockHessian, low: Array, high: Array
+) -> tuple[Array, Array, dict[int, Array]]:
+    """The step, the edm and any saddles. A parameter that would cross its bound goes there, and the rest adapt."""
+    free = ((x > low) | (gradient < 0)) & ((x < high) | (gradient > 0)) & (low < high)
+    first, saddles = hessian.step(gradient, free)
+    step, down, up, wide = first.copy(), low - x, high - x, hessian.blocks.wide
+    for _ in range(MAX_PASSES):
+        crossing = (step < down) | (step > up)
+        if not crossing.any():
             break
-        gradient = gradient + hessian[:, free] @ (reach * move)
-        free = free[fraction > reach]
-    return step, saddle
+        rows = np.flatnonzero(crossing.any(axis=1))
+        crossing, reachable = crossing[rows], within(step[rows], down[rows], up[rows])
+        # Wide parameters are strongly correlated, so only the first to arrive stays: the others may then turn back.
+        fraction = np.divide(reachable, step[rows], out=np.ones(reachable.shape), where=crossing)[:, :wide]
+        crossing[:, :wide] &= fraction <= fraction.min(axis=1, keepdims=True, initial=1)
+        free[rows] &= ~crossing
+        held, part = np.where(free[rows], 0, reachable), hessian.take(rows)
+        step[rows] = held + part.step(gradient[rows] + part.times(held), free[rows])[0]
+        uphill = rows[(gradient[rows] * step[rows]).sum(axis=1) >= 0]
+        step[uphill], down[uphill], up[uphill] = first[uphill], -np.inf, np.inf
+    return step, -(gradient * first).sum(axis=1) / 2, saddles
 
 
-def _search(likelihood: Likelihood, value: Value, step: Array, slope: float, low: Array, high: Array) -> Value | None:
-    size = 1.0
-    for _ in range(60):
-        x = value.x + size * step
+def _line_search(
+    likelihood: BinnedLikelihood, value: Evaluation, gradient: Array, step: Array, low: Array, high: Array, last: Array
+) -> tuple[Evaluation, Array]:
+    """The next point, and which fits moved. A fit on its `last` step gets one try."""
+
+    def attempt(rows: Array | slice, size: float) -> tuple[Evaluation, Array]:
+        start, before, move = value.x[rows], value.deviance[rows], size * step[rows]
         # Rounding must not leave a parameter a hair's breadth from the bound that it was sent to.
-        near = 1e-12 * abs(step)
-        trial = likelihood.at(np.where(x <= low + near, low, np.where(x >= high - near, high, x)))
-        if trial.deviance < value.deviance + 1e-4 * size * slope:
-            return trial
-        size /= 2
-    return None
+        x, near = start + move, 1e-12 * abs(move)
+        x = np.where(x <= low[rows] + near, low[rows], np.where(x >= high[rows] - near, high[rows], x))
+        trial = likelihood.take(rows).at(x)
+        gain = np.minimum((gradient[rows] * (x - start)).sum(axis=1), 0)
+        return trial, trial.deviance <= before + ARMIJO * gain + (size == 1) * PRECISION * (1 + abs(before))
 
-
-def _descend(likelihood: Likelihood, value: Value, low: Array, high: Array, tolerance: float) -> Minimum:
-    exact, edm = value.deviance < NEAR, np.inf
-    for count in range(1, MAX_STEPS + 1):
-        gradient, hessian = likelihood.derivatives(value, exact=exact)
-        step, saddle = _bounded_step(value.x, gradient, hessian, low, high)
-        slope = float(gradient @ step)
-        edm = -slope / 2
-        if exact and edm < tolerance:
-            ways = (
-                []
-                if saddle is None
-                else [_search(likelihood, value, way, -1e-3, low, high) for way in (saddle, -saddle)]
-            )
-            lower = [way for way in ways if way is not None and way.deviance < value.deviance - 1e-7]
-            if not lower:
-                last = likelihood.at(np.clip(value.x + step, low, high))
-                return Minimum(last if last.deviance <= value.deviance else value, max(edm, 0), count, step)
-            value = min(lower, key=lambda way: way.deviance)
-            continue
-        trial = _search(likelihood, value, step, slope, low, high) if edm >= tolerance else None
-        if trial is None and exact:
+    trial, moved = attempt(slice(None), 1.0)
+    if moved.all():
+        return trial, moved
+    x, rows = np.where(moved[:, None], trial.x, value.x), np.flatnonzero(~moved & ~last)
+    for halvings in range(1, MAX_HALVINGS):
+        if not len(rows):
             break
-        value, exact = trial or value, trial is None or edm < NEAR or (count > 10 and count % 4 > 0)
-    return Minimum(value, edm, count, step)
+        trial, good = attempt(rows, 0.5**halvings)
+        x[rows[good]], moved[rows[good]] = trial.x[good], trial.deviance[good] < value.deviance[rows[good]]
+        rows = rows[~good]
+    return likelihood.at(x), moved
 
 
-def _across_breaks(likelihood: Likelihood, value: Value, low: Array, high: Array, tolerance: float) -> Minimum:
-    """Minimise within one smooth piece at a time, and step over any kink that a parameter ends on."""
-    breaks = {
-        index: np.array(sorted(points)) for index, points in likelihood.rates.breaks.items() if low[index] < high[index]
-    }
-    best = None
-    for _ in range(MAX_STEPS):
-        inner_low, inner_high, x = low.copy(), high.copy(), value.x.copy()
-        for index, points in breaks.items():
-            x[index] += 1e-12 * (x[index] in points) * (1 if x[index] < high[index] else -1)
-            inner_low[index] = (points[points < x[index]] + 1e-12).max(initial=low[index])
-            inner_high[index] = (points[points > x[index]] - 1e-12).min(initial=high[index])
-        start = likelihood.at(np.clip(x, inner_low, inner_high)) if breaks else value
-        if not np.isfinite(start.deviance):
+def _off_saddle(likelihood: BinnedLikelihood, value: Evaluation, way: Array, low: Array, high: Array) -> Array | None:
+    """For one fit, a lower point along a direction of negative curvature."""
+    sizes = np.outer([1, -1], 0.25 ** np.arange(-1, 5)).reshape(-1, 1)
+    trial = likelihood.take(np.zeros(len(sizes), dtype=int)).at(within(value.x + sizes * way, low, high))
+    lowest = trial.deviance.argmin()
+    return trial.x[lowest] if trial.deviance[lowest] < value.deviance[0] - 1e-7 else None
+
+
+def descend(
+    likelihood: BinnedLikelihood,
+    x: Array,
+    low: Array,
+    high: Array,
+    tolerance: float,
+    near: bool,
+    steps: int = MAX_STEPS,
+) -> Minima:
+    """The nearest minima. A parameter whose bounds are equal is fixed. `near` says that the starts are good."""
+    result, value = Minima.unfinished(x), likelihood.at(x)
+    rows, exact, going = np.arange(len(x)), (value.deviance < NEAR) | near, np.isfinite(value.deviance)
+    for count in range(1, steps + 1):
+        if not going.any():
             break
-        found = _descend(likelihood, start, inner_low, inner_high, tolerance)
-        if best is not None and found.value.deviance > best.value.deviance - tolerance:
-            break
-        best, x = found, found.value.x
-        across = 1.0 * ((x == inner_high) & (x < high)) - ((x == inner_low) & (x > low))
-        if not across.any():
-            break
-        value = likelihood.at(x + 2e-12 * across)
-    assert best is not None
-    return best
-
-
-def _other_valleys(likelihood: Likelihood, value: Value, low: Array, high: Array) -> Iterator[Value]:
-    """Starts with one systematic's sign flipped, where that may lead to another minimum."""
-
-    def moved(index: int, factor: float) -> Value:
-        x = value.x.copy()
-        x[index] = np.clip(factor * x[index], low[index], high[index])
-        return likelihood.at(x)
-
-    rates, size = likelihood.rates, abs(value.x) * (low < high)
-    for index in rates.two_faced[size[rates.two_faced] > 0.1]:
-        flipped = moved(index, -1)
-        if flipped.deviance < moved(index, 0).deviance:
-            yield flipped
-    # Large pulls mean that the model is strained, and may be less so another way.
-    strained = rates.curved[size[rates.curved] > STRAINED]
-    for index in strained[np.argsort(-size[strained])[:4]]:
-        if np.isfinite((flipped := moved(index, -1)).deviance):
-            yield flipped
-
-
-def minimise(likelihood: Likelihood, start: Value, low: Array, high: Array, tolerance: float) -> Minimum:
-    """A parameter whose bounds are equal is fixed. The result has converged if its `edm` is below `tolerance`."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        best = _across_breaks(likelihood, start, low, high, tolerance)
-        for _ in range(len(low)):
-            others = (
-                _across_breaks(likelihood, each, low, high, tolerance)
-                for each in _other_valleys(likelihood, best.value, low, high)
-            )
-            deeper = next(
-                (each for each in others if each.edm < tolerance and each.value.deviance < best.value.deviance - 1e-5),
-                None,
-            )
-            if deeper is None:
-                break
-            best = deeper
-        return best
+        if not going.all():
+            rows, exact, low, high = rows[going], exact[going], low[going], high[going]
+            likelihood, value = likelihood.take(going), value.take(going)
+        gradient, hessian = likelihood.derivatives(value, exact)
+        step, edm, saddles = _bounded_step(value.x, gradient, hessian, low, high)
+        close = edm < tolerance + PRECISION * abs(value.deviance)
+        value, moved = _line_search(likelihood, value, gradient, step, low, high, close)
+        converged = exact & close
+        for fit in [fit for fit in saddles if converged[fit]]:
+            one = np.array([fit])
+            lower = _off_saddle(likelihood.take(one), value.take(one), saddles[fit], low[fit], high[fit])
+            if lower is not None:
+                value.x[fit], converged[fit], moved[fit] = lower, False, True
+                value = likelihood.at(value.x)
+        going = ~converged & (moved | ~exact) & np.isfinite(value.deviance) & (count < steps)
+        if not going.all():
+            result.put(rows, Minima(value.x, value.deviance, edm, converged, np.full(len(rows), count)))
+        # Scoring converges slowly where the model misfits the data, so after ten steps it takes only every fourth.
+        exact = ~moved | (edm < NEAR) | (count > 10 and count % 4 > 0)
+    return result

@@ -1,9 +1,8 @@
-"""NewtonOptimizer: pyhf's optimizer interface, served by analytic derivatives."""
+"""NewtonOptimizer: pyhf's optimizer interface, served by the same fits as `Inference`."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,87 +12,112 @@ from scipy.optimize import OptimizeResult
 from pyhf_neural.aliases import Array
 from pyhf_neural.covariance import correlation
 from pyhf_neural.errors import UserError
-from pyhf_neural.fitting.likelihood import NOTHING, Constraints, Likelihood, Value
-from pyhf_neural.fitting.newton import FLAT, eigen, minimise
-from pyhf_neural.fitting.rates import Rates, Unsupported
+from pyhf_neural.fitting.interpolation import BREAKS, Codes
+from pyhf_neural.fitting.minimiser import TOLERANCE, minimise
+from pyhf_neural.fitting.model import BinnedModel
+from pyhf_neural.fitting.optimum import Optimum
+from pyhf_neural.fitting.problem import FitError, Problem
+from pyhf_neural.fitting.templates import read_channels
 from pyhf_neural.parallel import one_blas_thread
 
 log = logging.getLogger(__name__)
 
-_prepared: WeakKeyDictionary[Any, tuple[Rates, Constraints]] = WeakKeyDictionary()
+
+class Unsupported(Exception):
+    """The model has a part that isn't differentiated here."""
 
 
-class FitError(UserError, pyhf.exceptions.FailedMinimization):  # type: ignore[misc]
-    """A failed fit. Code written for pyhf's own optimizers catches it too."""
+class MinimizationError(FitError, pyhf.exceptions.FailedMinimization):  # type: ignore[misc]
+    """A failed fit, which code written for pyhf's own optimizers catches too."""
 
     def __init__(self, message: str) -> None:
         Exception.__init__(self, message)
         self.result = OptimizeResult(success=False, message=message)
 
 
-class Infeasible(FitError):
-    """A bin has data, and no starting point predicts any there."""
+class Compiled(NamedTuple):
+    """A pyhf model as a BinnedModel, and where each of its `parameters` and `measurements` is in pyhf's order."""
+
+    model: BinnedModel
+    parameters: Array
+    measurements: Array
 
 
-def prepare(model: pyhf.Model) -> tuple[Rates, Constraints]:
-    """The model's tables, built once for as long as the model lives."""
-    if model not in _prepared:
-        _prepared[model] = Rates(model), Constraints(model)
-    return _prepared[model]
+_compiled: WeakKeyDictionary[Any, Compiled] = WeakKeyDictionary()
 
 
-def bin_name(model: pyhf.Model, index: int) -> str:
-    channel, bins = next((name, bins) for name, bins in model.config.channel_slices.items() if index < bins.stop)
-    return f"bin {index - bins.start} of channel '{channel}'"
+def _codes(model: pyhf.Model) -> Codes:
+    appliers, default = model.main_model.modifiers_appliers, Codes()
+    codes = Codes(*(getattr(appliers.get(kind), "interpcode", getattr(default, kind)) for kind in Codes._fields[:2]))
+    if not {codes.histosys, codes.normsys} <= set(BREAKS):
+        raise Unsupported("it has an unknown interpolation code")
+    if codes.histosys != "code2":
+        return codes
+    # Ask the installed pyhf how high code2 runs beyond +-1: at +-2, for a purely odd and a purely even variation.
+    variations = [[[[-1.0, 1.0], [0.0, 0.0], [1.0, 1.0]]]]
+    shifts = pyhf.interpolators.code2(variations, subscribe=False)(pyhf.tensorlib.astensor([[-2.0, 2.0]]))
+    odd, even = np.array(pyhf.tensorlib.tolist(shifts))[0, 0].T
+    return codes._replace(offsets=(*(odd - [-2, 2]), *(even - 4)))
 
 
-def covariance(likelihood: Likelihood, x: Array, free: Array, config: Any, held: Array) -> Array:
-    """Twice the inverse of the full Hessian. Where that isn't positive, parameters `held` by a bound count as fixed."""
-    hessian = likelihood.derivatives(likelihood.at(x))[1]
-    # A nuisance parameter that changes nothing, such as the factor of an empty sample, is no reason to fail.
-    free = free & ((abs(hessian.diagonal()) > 1e-40) | (np.arange(len(x)) == config.poi_index))
-    for index in (np.flatnonzero(free), np.flatnonzero(free & ~held)):
-        result = np.zeros_like(hessian)
-        if not len(index):
-            return result
-        part = hessian[np.ix_(index, index)]
-        values, vectors = eigen(part)
-        if values[0] > FLAT:
-            result[np.ix_(index, index)] = 2 * (vectors / values) @ vectors.T
-            return result
-    share = abs(vectors[:, 0]) * np.sqrt(abs(part.diagonal()) + 1e-40)
-    culprits = ", ".join(f"'{config.par_names[i]}'" for i in index[share > 0.2 * share.max()][:6])
-    raise FitError(f"The data don't determine {culprits}: the likelihood is flat along them. Fix or constrain one.")
-
-
-def _feasible(likelihood: Likelihood, model: pyhf.Model, x: Array, low: Array, high: Array) -> Value:
-    """The given start or, where a bin with data expects nothing there, another that works."""
-    first = likelihood.at(x)
-    if np.isfinite(first.deviance):
-        return first
-    suggested = np.clip(model.config.suggested_init(), low, high)
-    for start in (suggested, np.where(suggested == low, np.minimum(low + 1, (low + high) / 2), suggested)):
-        if np.isfinite((value := likelihood.at(start)).deviance):
-            return value
-    index = int(np.argmax(likelihood.filled & ~(first.means > NOTHING)))
-    if index >= model.config.nmaindata:
-        raise Infeasible("A shapesys parameter is fixed at or below 0, where its constraint is infinite.")
-    expected = 0 if abs(first.means[index]) < NOTHING else first.means[index]
-    raise Infeasible(
-        f"There are {likelihood.counts[index]:g} events in {bin_name(model, index)}, "
-        f"where the model predicts {expected:g}."
+def _compile(model: pyhf.Model) -> Compiled:
+    main, config = model.main_model, model.config
+    if type(model) is not pyhf.Model or model.batch_size is not None:
+        raise Unsupported("it is batched, or not a plain pyhf.Model")
+    if main.clip_sample_data is not None or main.clip_bin_data is not None:
+        raise Unsupported("it clips yields")
+    for kind in {kind for _, kind in config.modifiers}:
+        if type(main.modifiers_appliers[kind]) is not pyhf.modifiers.histfactory_set.get(kind, (None, None))[1]:
+            raise Unsupported(f"it has the custom modifier '{kind}'")
+    try:
+        ours = BinnedModel(read_channels(model.spec["channels"]), model.spec.get("parameters", []), _codes(model))
+    except UserError as error:
+        raise Unsupported(f"of this: {str(error).removesuffix('.')}") from error
+    theirs = {name: np.arange(config.npars)[config.par_slice(name)] for name in config.par_order}
+    if {name: len(each) for name, each in theirs.items()} != {
+        name: len(s) for name, s in ours.parameters.spans.items()
+    }:
+        raise Unsupported("its parameters are not those of its modifiers")
+    parameters, auxiliary = (
+        np.concatenate([theirs[name] for name in ours.parameters.spans]),
+        np.zeros(config.npars, int),
     )
+    auxiliary[[index for name in config.auxdata_order for index in theirs[name]]] = np.arange(config.nauxdata)
+    measurements = np.concatenate([np.arange(ours.bins), ours.bins + auxiliary[parameters[ours.constrained]]])
+    return Compiled(ours, parameters, measurements)
+
+
+def compiled(model: pyhf.Model) -> Compiled:
+    """Built once for as long as the model lives."""
+    if model not in _compiled:
+        _compiled[model] = _compile(model)
+    return _compiled[model]
 
 
 class NewtonOptimizer:
-    """Use with `pyhf.set_backend("numpy", NewtonOptimizer())`.
+    """An optimizer for stock pyhf that uses analytic first and second derivatives.
 
-    A fit has converged when the estimated distance to the minimum of twice_nll is below `tolerance`.
+    For custom modifiers, clipping, batches or another objective, it hands over to pyhf's own optimizer and logs why.
+    A fit that fails raises pyhf's ``FailedMinimization``, with the bin or parameter at fault.
+
+    Parameters
+    ----------
+    tolerance
+        A fit has converged when the estimated distance to the minimum of twice_nll is below this.
+
+    Examples
+    --------
+    >>> import pyhf
+    >>> import pyhf_neural as pn
+    >>> pyhf.set_backend("numpy", pn.NewtonOptimizer())
+    >>> model = pyhf.simplemodels.uncorrelated_background([10], [100], [5])
+    >>> pyhf.infer.mle.fit([120, *model.config.auxdata], model)
+    array([2.000, 1.000])
     """
 
     name = "newton"
 
-    def __init__(self, *, tolerance: float = 1e-6) -> None:
+    def __init__(self, *, tolerance: float = TOLERANCE) -> None:
         self.tolerance = tolerance
         self._announced: set[str] = set()
 
@@ -118,6 +142,8 @@ class NewtonOptimizer:
             with one_blas_thread():
                 errors = return_uncertainties or return_correlations
                 result = self._fit(pdf, np.asarray(data, dtype=float), init_pars, par_bounds, fixed_vals or [], errors)
+        except UserError as error:
+            raise MinimizationError(str(error)) from error
         except Unsupported as reason:
             if str(reason) not in self._announced:
                 self._announced.add(str(reason))
@@ -138,50 +164,31 @@ class NewtonOptimizer:
         return tuple(returned) if len(returned) > 1 else result.x
 
     def _fit(
-        self, model: pyhf.Model, data: Array, start: Any, bounds: Any, fixed: Sequence[tuple[int, float]], errors: bool
+        self, pdf: pyhf.Model, data: Array, start: Any, bounds: Any, fixed: Sequence[tuple[int, float]], errors: bool
     ) -> OptimizeResult:
-        if data.shape != (model.config.nmaindata + model.config.nauxdata,):
+        model, order, measurements = compiled(pdf)
+        if data.shape != measurements.shape:
             raise pyhf.exceptions.InvalidPdfData(
                 f"The data have shape {data.shape}: they must be all bins, then the auxdata."
             )
-        if not (good := data[: model.config.nmaindata] >= 0).all():
-            raise FitError(f"The data in {bin_name(model, int(np.argmin(good)))} are negative or NaN.")
-        likelihood = Likelihood(*prepare(model), data)
         low, high = np.array(bounds, dtype=float).T
         for index, value in fixed:
             low[index] = high[index] = value
-        first = _feasible(likelihood, model, np.clip(np.asarray(start, dtype=float), low, high), low, high)
-        minimum = minimise(likelihood, first, low, high, self.tolerance)
-        x = minimum.value.x
-        if not minimum.edm < self.tolerance:
-            worst = model.config.par_names[int(np.argmax(abs(minimum.step) / (abs(x) + 1)))]
-            raise FitError(
-                f"The fit stopped after {minimum.steps} steps, an estimated {minimum.edm:.2g} above the minimum of "
-                f"twice_nll, with '{worst}' still moving."
-            )
-        twice_nll = float(pyhf.infer.mle.twice_nll(x, data, model)[0])
+        problem = Problem(model, data[measurements], np.ones(model.bins, dtype=bool), low[order], high[order])
+        likelihood, ends, back = problem.likelihood(), (problem.low[None], problem.high[None]), np.argsort(order)
+        found = minimise(likelihood, np.asarray(start, dtype=float)[None, order], *ends, self.tolerance)
+        problem.required(problem.checked(likelihood, found, *ends))
+        poi = pdf.config.poi_index
+        best = Optimum(problem, found, None if poi is None else back[poi])
+        twice_nll = float(pyhf.infer.mle.twice_nll(best.x[back], data, pdf)[0])
+        # pyhf's terms are of the size of n log(n), and cancel.
         rounding = (1e-14 if pyhf.tensorlib.precision == "64b" else 1e-5) * 40 * likelihood.counts.sum()
-        if not abs(twice_nll - minimum.value.deviance - likelihood.saturated) < 1e-6 + rounding + 1e-9 * abs(twice_nll):
+        ours = best.deviance + likelihood.saturated(model.parameters.constrained)[0]
+        if not abs(twice_nll - ours) < 1e-6 + rounding + 1e-9 * abs(twice_nll):
             raise Unsupported("its own likelihood differs from pyhf's")
-        result = OptimizeResult(
-            x=x, fun=twice_nll, success=True, edm=minimum.edm, nit=minimum.steps, unc=None, corr=None
-        )
-        result.update(
-            message="Converged.", deviance=minimum.value.deviance, at_bound=((x == low) | (x == high)) & (low < high)
-        )
+        result = OptimizeResult(x=best.x[back], fun=twice_nll, success=True, message="Converged.", unc=None, corr=None)
+        result.update(edm=found.edm[0], nit=found.steps[0], deviance=best.deviance, at_bound=best.at_bound[back])
         if errors:
-            result.cov = covariance(likelihood, x, low < high, model.config, result.at_bound)
-            result.unc = np.sqrt(result.cov.diagonal())
-            result.corr = correlation(result.cov)
+            result.cov = best.covariance.columns(back)[:, back]
+            result.unc, result.corr = best.uncertainties[back], correlation(result.cov)
         return result
-
-
-@contextmanager
-def newton() -> Iterator[None]:
-    """Let pyhf's own functions use NewtonOptimizer, and put the user's choice back afterwards."""
-    backend, optimizer = pyhf.get_backend()
-    pyhf.set_backend(backend, NewtonOptimizer())
-    try:
-        yield
-    finally:
-        pyhf.set_backend(backend, optimizer)

@@ -1,104 +1,151 @@
-"""A workspace made ready to fit: its model, data and bounds, with blinded channels replaced."""
+"""A model with its data and bounds: what every fit of one workspace shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import pyhf
-from scipy.optimize import OptimizeResult
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.errors import UserError
-from pyhf_neural.fitting.optimizer import Infeasible, NewtonOptimizer
-from pyhf_neural.workspace.files import named
+from pyhf_neural.fitting import minimiser
+from pyhf_neural.fitting.likelihood import NOTHING, BinnedLikelihood
+from pyhf_neural.fitting.model import ROUNDING, BinnedModel
+from pyhf_neural.fitting.newton import Minima, within
 
-_MODEL_ERRORS = (pyhf.exceptions.InvalidModel, pyhf.exceptions.InvalidModifier, pyhf.exceptions.InvalidNameReuse)
+# An empty bin with this many events is a wall that keeps its yield above 0, and changes nothing else.
+WALL = 1e-30
+
+
+class FitError(UserError):
+    """A fit that has no trustworthy result. The message names the bin or the parameter at fault."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    model: pyhf.Model
+    """`data` has the bins, then the auxiliary measurements. Only the bins in the mask `bins` are fitted.
+
+    A parameter whose `low` and `high` are equal is fixed. pyhf's likelihood rewards a negative yield in an empty bin,
+    and so does this one, unless it is `physical`.
+    """
+
+    model: BinnedModel
     data: Array
-    start: Array
-    bounds: Array
-    fixed: Array
+    bins: Array
+    low: Array
+    high: Array
+    physical: bool = False
 
     @classmethod
-    def of(cls, workspace: pyhf.Workspace, channels: list[Json], config: Json, poi: str | None) -> Self:
-        if any(m["type"] == "lumi" for channel in channels for s in channel["samples"] for m in s["modifiers"]):
-            lumi: Json = next((parameter for parameter in config["parameters"] if parameter["name"] == "lumi"), {})
-            if missing := {"auxdata", "sigmas", "inits", "bounds"} - set(lumi):
-                raise UserError(f"The measurement's 'lumi' parameter lacks {', '.join(sorted(missing))}.")
-        try:
-            model = pyhf.Model({"channels": channels, "parameters": config["parameters"]}, poi_name=poi, validate=False)
-        except _MODEL_ERRORS as error:
-            raise UserError(f"pyhf can't build the model: {error}") from error
-        settings = (model.config.suggested_init(), model.config.suggested_bounds())
-        start, bounds = (np.array(each, dtype=float) for each in settings)
-        if not (good := (bounds[:, 0] <= start) & (start <= bounds[:, 1])).all():
-            raise UserError(f"'{model.config.par_names[np.argmin(good)]}' starts outside its bounds.")
-        return cls(
-            model, np.array(workspace.data(model), dtype=float), start, bounds, np.array(model.config.suggested_fixed())
-        )
+    def of(cls, model: BinnedModel, observations: Sequence[Json], bins: Array) -> Self:
+        """The bins that aren't fitted hold 0, so that their data can't reach any result."""
+        parameters, counts = model.parameters, np.zeros(model.bins)
+        for each in observations:
+            if each["name"] in model.channels:
+                counts[model.channels[each["name"]].bins] = each["data"]
+        if not (good := (parameters.low <= parameters.start) & (parameters.start <= parameters.high)).all():
+            raise UserError(f"'{parameters.names[np.argmin(good)]}' starts outside its bounds.")
+        low, high = np.where(parameters.fixed, parameters.start, [parameters.low, parameters.high])
+        return cls(model, np.concatenate([counts * bins, parameters.auxiliary[model.constrained]]), bins, low, high)
 
-    def minimise(
-        self, start: Array | None = None, fix: Mapping[int, float] | None = None, *, errors: bool = False
-    ) -> OptimizeResult:
-        fixed = {index: self.start[index] for index in np.flatnonzero(self.fixed).tolist()} | dict(fix or {})
-        start = self.start if start is None else start
-        objective = pyhf.infer.mle.twice_nll
-        return NewtonOptimizer().minimize(
-            objective,
-            self.data,
-            self.model,
-            start,
-            self.bounds,
-            list(fixed.items()),
-            return_result_obj=True,
-            return_correlations=errors,
-        )[-1]
-
-    def profile(self, start: Array, index: int, value: float) -> OptimizeResult | None:
-        """The fit with one parameter fixed, or None where the model can't describe the data there at all."""
-        try:
-            return self.minimise(start, {index: value})
-        except Infeasible:
-            return None
-
-    def with_poi_bounds(self, low: float, high: float) -> Self:
-        bounds = self.bounds.copy()
-        bounds[self.model.config.poi_index] = low, high
-        return replace(self, bounds=bounds, start=np.clip(self.start, *bounds.T))
+    def __post_init__(self) -> None:
+        if not (good := self.data[: self.model.bins] >= 0).all():
+            raise FitError(f"The data in {self.model.bin_name(int(np.argmin(good)))} are negative or NaN.")
 
     @property
-    def for_pyhf(self) -> Json:
-        return {
-            "init_pars": self.start.tolist(),
-            "par_bounds": self.bounds.tolist(),
-            "fixed_params": self.fixed.tolist(),
-        }
+    def free(self) -> Array:
+        return self.low < self.high
 
+    @property
+    def start(self) -> Array:
+        return within(self.model.parameters.start, self.low, self.high)
 
-def blinded(workspace: pyhf.Workspace, config: Json, blind: Sequence[str]) -> pyhf.Workspace:
-    """The workspace with each blinded channel's data replaced by what a fit to the other channels expects there.
+    def bounded(self, where: Array | int, low: Array | float, high: Array | float) -> Self:
+        """With other bounds for some parameters."""
+        lows, highs = self.low.copy(), self.high.copy()
+        lows[where], highs[where] = low, high
+        return replace(self, low=lows, high=highs)
 
-    The POI stays at its initial value.
-    """
-    for name in blind:
-        named(workspace["channels"], name, "channel")
-    full = Problem.of(workspace, workspace["channels"], config, config["poi"])
-    values: dict[str, Any] = dict(zip(full.model.config.par_names, full.start, strict=True))
-    visible = [channel for channel in workspace["channels"] if channel["name"] not in blind]
-    if any(sample["modifiers"] for channel in visible for sample in channel["samples"]):
-        part = Problem.of(workspace, visible, config, None)
-        names = part.model.config.par_names
-        fix = {names.index(config["poi"]): values[config["poi"]]} if config["poi"] in names else {}
-        values |= dict(zip(names, part.minimise(fix=fix).x, strict=True))
-    expected = np.asarray(full.model.expected_actualdata([values[name] for name in full.model.config.par_names]))
-    slices = full.model.config.channel_slices
-    observations = [
-        each | {"data": expected[slices[each["name"]]].tolist()} if each["name"] in blind else each
-        for each in workspace["observations"]
-    ]
-    return pyhf.Workspace(dict(workspace) | {"observations": observations}, validate=False)
+    def with_data(self, data: Array) -> Self:
+        return replace(self, data=data)
+
+    def likelihood(self, data: Array | None = None, fits: int = 1) -> BinnedLikelihood:
+        """For each row of `data`, or else for so many fits to the problem's own."""
+        return BinnedLikelihood.of(self.model, self.data[None].repeat(fits, 0) if data is None else data, self.bins)
+
+    def bounds(self, indices: Array, values: Array) -> tuple[Array, Array]:
+        """For fits that each fix the parameters in a row of `indices` at a row of `values`. NaN leaves one free."""
+        low, high = (end[None].repeat(len(values), axis=0) for end in (self.low, self.high))
+        fits, columns = (~np.isnan(values)).nonzero()
+        where = fits, np.broadcast_to(indices, values.shape)[fits, columns]
+        low[where] = high[where] = values[fits, columns]
+        return low, high
+
+    def minimum(self, start: Array | None = None) -> Minima:
+        """One fit, which must succeed."""
+        start = self.start if start is None else start
+        return self.required(self.profile(start[None], np.zeros(0, dtype=int), np.zeros((1, 0))))
+
+    def profile(
+        self,
+        starts: Array,
+        indices: Array,
+        values: Array,
+        data: Array | None = None,
+        *,
+        walking: bool = False,
+        twice: bool = False,
+    ) -> Minima:
+        """Fits with some parameters fixed, as in `bounds`. Where no model can give the data, the deviance is infinite.
+
+        `walking` is as for `minimise`. With `twice`, each fit is also made from the initial values.
+        """
+        likelihood, (low, high) = self.likelihood(data, len(starts)), self.bounds(indices, values)
+        spare = self.start[None].repeat(len(starts), axis=0) if twice else None
+        found = minimiser.minimise(likelihood, starts, low, high, walking=walking, spare=spare)
+        return self.checked(likelihood, found, low, high)
+
+    def checked(self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array) -> Minima:
+        """These fits, refitted where their yields are not physical. Any that failed raises an error."""
+        if self.physical and (likelihood.counts == 0).any():
+            self._keep_positive(likelihood, found, low, high)
+        for fit in np.flatnonzero(~found.converged & np.isfinite(found.deviance)):
+            one, x = likelihood.take(slice(fit, fit + 1)), found.x[fit]
+            gradient, hessian = one.derivatives(one.at(x[None]), np.array([False]))
+            inside = ((x > low[fit]) | (gradient[0] < 0)) & ((x < high[fit]) | (gradient[0] > 0))
+            worst = np.argmax(inside * gradient[0] ** 2 / (abs(hessian.diagonal()[0]) + NOTHING))
+            raise FitError(
+                f"A fit stopped an estimated {found.edm[fit]:.2g} above the minimum of twice_nll, "
+                f"with '{self.model.parameters.names[worst]}' still moving, at {x[worst]:.4g}."
+            )
+        return found
+
+    def _keep_positive(self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array) -> None:
+        """Put a wall in each empty bin whose yield went negative, and refit, until there is none."""
+        counts, rows = likelihood.counts.copy(), np.flatnonzero(np.isfinite(found.deviance))
+        with np.errstate(over="ignore", invalid="ignore"):
+            while len(rows):
+                parts = minimiser.light_batches(likelihood, len(rows))
+                means = np.concatenate([likelihood.take(rows[part]).at(found.x[rows[part]]).means for part in parts])
+                negative = (means < -ROUNDING) & (likelihood.used > 0)
+                counts[rows] += WALL * negative
+                rows = rows[negative.any(axis=1)]
+                again = Minima.unfinished(found.x[rows])
+                minimiser.rescue(replace(likelihood, counts=counts).take(rows), again, low[rows], high[rows])
+                found.put(rows, again)
+                rows = rows[np.isfinite(again.deviance)]
+
+    def required(self, found: Minima, when: str = "") -> Minima:
+        """These fits to the problem's own data, or the error that names the bin that makes one impossible."""
+        for x in found.x[np.isinf(found.deviance)]:
+            likelihood = self.likelihood()
+            counts, means = likelihood.counts[0], likelihood.at(x[None]).means[0]
+            index = int(np.argmax(np.where(counts > 0, ~(means > NOTHING * counts), means < 0) * likelihood.used))
+            if index >= self.model.bins:
+                raise FitError("A shapesys parameter is fixed at or below 0, where its constraint is infinite.")
+            mean = means[index] * (abs(means[index]) > 1e-40) + 0.0
+            raise FitError(
+                f"There are {counts[index]:g} events in {self.model.bin_name(index)}, "
+                f"where the model predicts {mean:.3g}{when}."
+            )
+        return found

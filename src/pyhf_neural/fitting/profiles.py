@@ -1,110 +1,100 @@
-"""Profile scans, rankings and impacts: refits around a best fit."""
+"""Profile-likelihood scans, intervals and contours.
 
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from functools import cache
+By Wilks' theorem, the region where twice_nll is less than a chi2 quantile above its minimum covers the true values with
+that quantile's probability. The chi2 has one degree of freedom for an interval, and two for a contour.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import OptimizeResult, brentq
 from scipy.special import chdtri
 
-from pyhf_neural.aliases import Json
+from pyhf_neural.aliases import Array, Json
 from pyhf_neural.errors import UserError
-from pyhf_neural.fitting.optimizer import prepare
-from pyhf_neural.fitting.problem import Problem
-from pyhf_neural.fitting.results import FitResult, Impacts, Ranking, Scan
-from pyhf_neural.parallel import parallel_map
+from pyhf_neural.fitting.optimum import Optimum
 
-IMPOSSIBLE = 1e6
+# A scan reaches this many times as far as the interval, and a contour's grid this many times as far as its widest line.
+SCAN_REACH, GRID_REACH = 2.5, 1.15
 
 
-def _refit(problem: Problem, best: FitResult, index: int, value: float) -> OptimizeResult | None:
-    """Starts where the covariance expects the other parameters to go."""
-    column = best.covariance[:, index]
-    start = best.values + (column / column[index] * (value - best.values[index]) if column[index] > 0 else 0)
-    return problem.profile(start, index, value)
+def _indices(best: Optimum, names: Sequence[str]) -> Array:
+    indices = np.array([best.problem.model.parameters.index(name) for name in names], dtype=int)
+    for name, index in zip(names, indices, strict=True):
+        if not best.problem.free[index]:
+            raise UserError(f"'{name}' is fixed, so it has no profile.")
+    return indices
 
 
-def scan(problem: Problem, best: FitResult, name: str, confidence: float, points: int) -> Scan:
-    index, (centre, width) = best.index(name), best[name]
-    if problem.fixed[index]:
-        raise UserError(f"'{name}' is fixed, so it has no profile.")
-    level, width = chdtri(1, 1 - confidence), width or 0.01 * np.ptp(problem.bounds[index])
-
-    @cache
-    def rise(value: float) -> float:
-        result = _refit(problem, best, index, value)
-        return IMPOSSIBLE if result is None else float(result.fun) - best.twice_nll
-
-    ends, at_bound = [], []
-    for side, bound in zip((-1, 1), problem.bounds[index], strict=True):
-        far, step = centre, 1.2 * np.sqrt(level) * width
-        while far != bound and rise(far) < level:
-            far, step = float(np.clip(centre + side * step, *problem.bounds[index])), 2 * step
-        at_bound.append(bool(rise(far) < level))
-        ends.append(far if at_bound[-1] else brentq(lambda value: rise(value) - level, centre, far, xtol=1e-5 * width))
-    span = np.clip(centre + 2.5 * (np.array(ends) - centre), *problem.bounds[index])
-    values = [value for value in np.linspace(span[0], span[1], points).tolist() if rise(value) < IMPOSSIBLE]
-    return Scan(name, *best[name], confidence, ends, at_bound, values, [rise(value) for value in values])
+def _both_ends(best: Optimum, indices: Array, level: float) -> tuple[Array, Array]:
+    ends, at_bound = best.interval_ends(indices.repeat(2), np.tile([-1, 1], len(indices)), level)
+    return ends.reshape(-1, 2), at_bound.reshape(-1, 2)
 
 
-def ranking(problem: Problem, best: FitResult) -> Ranking:
-    poi, widths = best.index(best.poi), prepare(problem.model)[1].widths
+def intervals(best: Optimum, names: Sequence[str], confidence: float, statistical: Sequence[str]) -> list[Json]:
+    """The statistical part is the interval with the constrained parameters fixed at their best values.
 
-    def row(index: int) -> Json:
-        name = best.names[index]
-        value, uncertainty = best[name]
-
-        def shift(step: float) -> float:
-            # Where the full step leaves no valid model, as much of it as does.
-            while (
-                step and (result := _refit(problem, best, index, np.clip(value + step, *problem.bounds[index]))) is None
-            ):
-                step *= 0.9
-            return float(result.x[poi] - best.values[poi]) if step and result else 0.0
-
-        impacts = {
-            key: [shift(-step), shift(step)] for key, step in (("prefit", widths[index]), ("postfit", uncertainty))
-        }
-        return {"parameter": name, "value": value, "uncertainty": uncertainty, "pull": best.pulls.get(name), **impacts}
-
-    others = [index for index in np.flatnonzero(~problem.fixed).tolist() if index != poi]
-    batches = [others[start : start + 10] for start in range(0, len(others), 10)]
-    rows = [
-        each for batch in parallel_map(lambda batch: list(map(row, batch)), batches, label="Ranking") for each in batch
-    ]
-    return Ranking(best.poi, sorted(rows, key=lambda row: -np.abs(row["postfit"]).max()))
+    The systematic part is what the total has beyond it, in quadrature.
+    """
+    parameters, indices, level = best.problem.model.parameters, _indices(best, names), chdtri(1, 1 - confidence)
+    ends, at_bound = _both_ends(best, indices, level)
+    held, rows = parameters.constrained & ~parameters.matching(statistical), []
+    for number, (name, index) in enumerate(zip(names, indices, strict=True)):
+        centre, others = best.x[index], held & (np.arange(parameters.size) != index)
+        total, alone = ends[number] - centre, _both_ends(best.holding(others), index[None], level)[0][0] - centre
+        # With fewer free parameters the profile can only be steeper, so anything below 0 is rounding.
+        rest = np.sqrt(np.maximum(total**2 - alone**2, 0)) * [-1, 1] + 0.0
+        errors = {"total": total.tolist(), "statistical": alone.tolist(), "systematic": rest.tolist()}
+        where = {"interval": ends[number].tolist(), "at_bound": at_bound[number].tolist()}
+        rows.append({"parameter": name, "best": float(centre), **where, "errors": errors})
+    return rows
 
 
-def impacts(problem: Problem, best: FitResult, groups: Mapping[str, Sequence[str]]) -> Impacts:
-    config, poi = problem.model.config, best.index(best.poi)
-    constrained = [name for name in config.par_order if config.param_set(name).constrained and name != best.poi]
-    per_bin = [name for name, kind in config.modifiers if kind in {"staterror", "shapesys"}]
-    patterns = dict(groups) | {
-        "unfolding": ["unfolding_*"],
-        "MC statistics": [*per_bin, "staterror_*"],
-        "other systematics": constrained,
+def _axis(best: Optimum, index: int, ends: Array, reach: float, points: int) -> Array:
+    centre = best.x[index]
+    low, high = np.clip(centre + reach * (ends - centre), best.problem.low[index], best.problem.high[index])
+    return np.linspace(low, high, points)
+
+
+def curve(best: Optimum, name: str, interval: Sequence[float], points: int) -> tuple[list[float], list[float]]:
+    """Values around the interval, and the profile at each. Those where the model can't give the data are left out."""
+    indices = _indices(best, [name])
+    values = _axis(best, indices[0], np.array(interval), SCAN_REACH, points)
+    rise = best.rise(indices, values[:, None])
+    return values[np.isfinite(rise)].tolist(), rise[np.isfinite(rise)].tolist()
+
+
+def contour(best: Optimum, names: Sequence[str], confidences: Sequence[float], points: int) -> Json:
+    """The profile on a grid. Each parameter's own profile bounds the widest line, and so sets the grid's range."""
+    from contourpy import contour_generator
+
+    if names[0] == names[1]:
+        raise UserError(f"A contour needs two parameters, and got '{names[0]}' twice.")
+    indices, levels = _indices(best, names), chdtri(2, 1 - np.array(confidences))
+    ends = _both_ends(best, indices, levels.max())[0]
+    x, y = (_axis(best, index, each, GRID_REACH, points) for index, each in zip(indices, ends, strict=True))
+    grid = np.stack(np.meshgrid(x, y), axis=-1)
+    rise = best.rise(indices, grid.reshape(-1, 2)).reshape(points, points)
+    # A line is traced through the root of the rise, which grows nearly linearly from the minimum.
+    tracer = contour_generator(x, y, np.ma.masked_invalid(np.sqrt(rise)), line_type="Separate")
+    lines = []
+    for level in levels:
+        traced = [_sharpened(best, indices, np.asarray(line), level) for line in tracer.lines(np.sqrt(level))]
+        lines.append([line.tolist() for line in traced])
+    return {
+        "best": best.x[indices].tolist(),
+        "x": x.tolist(),
+        "y": y.tolist(),
+        "delta_twice_nll": np.where(np.isfinite(rise), rise, np.array(None)).tolist(),
+        "levels": levels.tolist(),
+        "lines": lines,
     }
-    members: dict[str, list[int]] = {}
-    for name in config.par_order:
-        group = next(
-            (key for key, each in patterns.items() if any(name == p or fnmatchcase(name, p) for p in each)), None
-        )
-        if group is not None and name != best.poi:
-            members.setdefault(group, []).extend(range(config.npars)[config.par_slice(name)])
-    for group in groups:
-        if groups[group] and group not in members:
-            raise UserError(f"No parameter matches the group '{group}'.")
 
-    def explained(indices: list[int]) -> float:
-        free = [index for index in indices if best.covariance[index, index] > 0]
-        link = best.covariance[poi, free]
-        return float(link @ np.linalg.solve(best.covariance[np.ix_(free, free)], link))
 
-    variances = {group: explained(members[group]) for group in patterns if group in members}
-    variances["data statistics and free factors"] = best[best.poi].uncertainty ** 2 - explained(
-        [index for group in members.values() for index in group]
-    )
-    return Impacts(
-        best.poi, best[best.poi].uncertainty, {group: float(np.sqrt(max(each, 0))) for group, each in variances.items()}
-    )
+def _sharpened(best: Optimum, indices: Array, line: Array, level: float) -> Array:
+    """Refit on the line, and move each point along its ray from the minimum to make up for the grid's coarseness."""
+    centre, rise = best.x[indices], best.rise(indices, line)
+    factor = np.sqrt(np.divide(level, rise, out=np.ones(len(rise)), where=np.isfinite(rise) & (rise > 0)))
+    # Only inwards does a ray stay within the bounds, and a point on a bound stays there.
+    moved = centre + factor[:, None] * (line - centre)
+    inside = ((best.problem.low[indices] <= moved) & (moved <= best.problem.high[indices])).all(axis=1)
+    return np.where(inside[:, None], moved, line)

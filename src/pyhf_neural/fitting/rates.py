@@ -1,175 +1,174 @@
-"""A pyhf model's expected yields, with analytic derivatives.
+"""A model's expected yields with their analytic derivatives, for many sets of parameters at once.
 
-A template is one sample in one channel, and a cell one of its bins. A cell's rate is
+The rate of sample s in bin b is
 
-    (nominal + histosys shifts) * (the template's factors) * (the bin's own factors)
+    r[b, s] = (nominal + histosys shifts) * (the template's factors) * (the bin's own factors)
 
-Factors enter through their logarithmic derivatives, so the cost follows the number of modifiers
-that are present, and not that of parameters times cells.
+Every array has the fits along its first axis. Channels are padded with empty samples to one number of samples.
+Factors enter the derivatives through their logarithms: d r / d x = r * d log(factor) / d x.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import pyhf
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import interpolation
+from pyhf_neural.fitting.blocks import Blocks
+from pyhf_neural.fitting.parameters import FitParameters
+from pyhf_neural.fitting.templates import ChannelTables
 
 # Stands in for a factor of exactly 0, whose logarithmic derivative would be infinite.
 TINY = 1e-60
 
 
-class Unsupported(Exception):
-    """The model has a part that isn't differentiated here."""
-
-
-class Point(NamedTuple):
-    """The rates at one set of parameters, and what their derivatives reuse."""
+class RatesAt(NamedTuple):
+    """The `expected` yield of each bin and the `rate` of each of its samples, and what their derivatives reuse."""
 
     expected: Array
     rate: Array
     scale: Array
+    powers: Array
     factors: Array
-    per_bin: Array
-    even: Array
+    own: Array
+    alpha: Array
 
 
 class Slopes(NamedTuple):
-    """`jacobian` is (bins, parameters). `template` has d log(factor) per template, `local` d rate per local entry."""
+    """Derivatives of the rates, by the wide parameters and by each bin's own ones."""
 
-    jacobian: Array
-    template: Array
-    local: Array
-
-
-def _columns(rows: list[tuple[Any, ...]], *types: type) -> list[Array]:
-    """Rows of scalars or equally long arrays, as one flat array per column."""
-    rows = [np.broadcast_arrays(*row) for row in rows] if rows and np.ndim(rows[0][0]) else rows
-    return [np.hstack([row[i] for row in rows] or [[]]).astype(kind) for i, kind in enumerate(types)]
-
-
-def _check_supported(model: pyhf.Model) -> None:
-    main = model.main_model
-    if type(model) is not pyhf.Model or model.batch_size is not None:
-        raise Unsupported("it is batched, or not a plain pyhf.Model")
-    if main.clip_sample_data is not None or main.clip_bin_data is not None:
-        raise Unsupported("it clips yields")
-    for kind in {kind for _, kind in model.config.modifiers}:
-        if type(main.modifiers_appliers[kind]) is not pyhf.modifiers.histfactory_set.get(kind, (None, None))[1]:
-            raise Unsupported(f"it has the custom modifier '{kind}'")
+    wide: Array  # (fits, bins, samples, wide)
+    own: Array  # (fits, bins, slots, samples)
+    log_own: Array  # the same for log(rate)
+    log_factors: Array  # (fits, templates, wide)
+    shifts: Array  # the histosys' share of `wide`
 
 
 class Rates:
-    def __init__(self, model: pyhf.Model) -> None:
-        _check_supported(model)
-        config = model.config
-        self.size, self.bins = config.npars, config.nmaindata
-        cells, shifts, per_bin, linear, normsys = (list[tuple[Any, ...]]() for _ in range(5))
-        first_cell, placed = 0, dict.fromkeys(config.par_order, 0)
-        for channel in sorted(model.spec["channels"], key=lambda channel: channel["name"]):
-            bins = np.arange(self.bins)[config.channel_slices[channel["name"]]]
-            for sample in channel["samples"]:
-                nominal, template = np.array(sample["data"], dtype=float), len(cells)
-                index = first_cell + np.arange(len(bins))
-                first_cell += len(bins)
-                cells.append((bins, template, nominal))
-                for (kind, name), data in {(m["type"], m["name"]): m["data"] for m in sample["modifiers"]}.items():
-                    start = config.par_slice(name).start
-                    if kind == "histosys":
-                        lo, hi = np.array(data["lo_data"]), np.array(data["hi_data"])
-                        shifts.append((index, start, (hi - lo) / 2, (hi + lo) / 2 - nominal))
-                    elif kind == "normsys":
-                        normsys.append((template, start, data["lo"], data["hi"]))
-                    elif kind in {"normfactor", "lumi"}:
-                        linear.append((template, start))
-                    else:
-                        per_bin.append((index, start + placed[name] + np.arange(len(bins))))
-            # A staterror that spans channels has parameters for each; a shapefactor shares them.
-            for name in {m["name"] for s in channel["samples"] for m in s["modifiers"] if m["type"] == "staterror"}:
-                placed[name] += len(bins)
+    def __init__(
+        self, channels: Sequence[ChannelTables], parameters: FitParameters, codes: interpolation.Codes
+    ) -> None:
+        self.codes, self.wide, self.blocks = codes, parameters.wide, Blocks(channels, parameters)
+        self.bins, self.samples = channels[-1].bins.stop, max(len(channel.samples) for channel in channels)
+        self.first_bins = np.array([channel.bins.start for channel in channels])
+        self.channel = np.repeat(np.arange(len(channels)), [channel.size for channel in channels])
+        # pyhf's order puts the histosys first.
+        self.shifting = list(parameters.types.values()).count("histosys")
+        self.nominal = np.zeros((self.bins, self.samples))
+        self.odd, self.even = np.zeros((2, self.bins, self.samples, self.shifting))
+        self.has_own = np.zeros((self.bins, self.blocks.slots, self.samples), dtype=bool)
+        lo, hi = np.ones((2, self.wide, len(channels) * self.samples))
+        linear, index = np.zeros(lo.shape, dtype=bool), {name: span.start for name, span in parameters.spans.items()}
+        for number, channel in enumerate(channels):
+            for row, sample in enumerate(channel.samples.values()):
+                template, modifiers = number * self.samples + row, sample.modifiers
+                self.nominal[channel.bins, row] = sample.nominal
+                if modifiers["histosys"]:
+                    columns, (down, up) = [index[name] for name in modifiers["histosys"]], sample.shifts.swapaxes(0, 1)
+                    self.odd[channel.bins, row, columns] = (up - down).T / 2
+                    self.even[channel.bins, row, columns] = ((up + down) / 2 - sample.nominal).T
+                rows = np.array([index[name] for name in modifiers["normsys"]], dtype=int)
+                lo[rows, template], hi[rows, template] = sample.norms.T
+                for name in (*modifiers["normfactor"], *modifiers["lumi"]):
+                    linear[index[name], template] = True
+                for name, kind in channel.per_bin.items():
+                    self.has_own[channel.bins, self.blocks.slot[channel.name][name], row] = name in modifiers[kind]
+        if not ((lo > 0) & (hi > 0)).all():
+            raise UserError("A normsys is not positive.")
+        self.scaling = np.flatnonzero(((lo != 1) | (hi != 1) | linear).any(axis=1))
+        lo, hi, linear = lo[self.scaling], hi[self.scaling], linear[self.scaling]
+        self.factors = interpolation.TemplateFactors(codes.normsys, lo, hi, linear)
+        self.even_factors = (hi + lo) / 2 - 1
+        self.normsys = self.scaling[~linear.any(axis=1)]
+        self._ones = np.ones(self.samples)
 
-        self.templates = len(cells)
-        self.bin, self.template, self.nominal = _columns(cells, int, int, float)
-        self.shift_cell, self.shift_parameter, self.odd, self.even = _columns(shifts, int, int, float, float)
-        self.own_cell, self.own_parameter = _columns(per_bin, int, int)
-        norm_template, self.norm_parameter, lo, hi = _columns(normsys, int, int, float, float)
-        linear_template, self.linear_parameter = _columns(linear, int, int)
-        if (lo <= 0).any() or (hi <= 0).any():
-            raise Unsupported("a normsys is not positive")
-        self.factor_template = np.concatenate([norm_template, linear_template])
-        self.factor_parameter = np.concatenate([self.norm_parameter, self.linear_parameter])
+    @property
+    def breaks(self) -> Array:
+        """Where each wide parameter has a kink or a jump, as (points, wide), padded with NaN."""
+        groups = ((self.codes.histosys, slice(self.shifting)), (self.codes.normsys, self.normsys))
+        rows = [(point, where) for code, where in groups for point in interpolation.BREAKS[code]]
+        points = np.full((len(rows), self.wide), np.nan)
+        for row, (point, where) in enumerate(rows):
+            points[row, where] = point
+        return points
 
-        codes = {
-            kind: getattr(model.main_model.modifiers_appliers.get(kind), "interpcode", "code4")
-            for kind in ("histosys", "normsys")
-        }
-        self.shift_code, self.normsys = codes["histosys"], interpolation.Normsys(codes["normsys"], lo, hi)
-        self.breaks: dict[int, set[float]] = {}
-        for kind, parameters in (("histosys", self.shift_parameter), ("normsys", self.norm_parameter)):
-            for parameter in np.unique(parameters) if interpolation.BREAKS[codes[kind]] else ():
-                self.breaks.setdefault(parameter, set()).update(interpolation.BREAKS[codes[kind]])
-        # A variation that moves yields the same way on both sides can have a minimum on each.
-        same_way = [self.shift_parameter[abs(self.even) > abs(self.odd)], self.norm_parameter[(lo - 1) * (hi - 1) > 0]]
-        self.two_faced = np.unique(np.concatenate(same_way))
-        self.curved = np.union1d(self.norm_parameter, self.shift_parameter[abs(self.even) > 1e-6 * abs(self.odd)])
-        self._index()
+    def _flat(self, shifts: Array) -> Array:
+        return shifts.reshape(self.bins * self.samples, self.shifting)
 
-    def _index(self) -> None:
-        """Flat positions of each local entry (a histosys shift or a bin's own factor) in the matrices it adds to."""
-        cell = np.concatenate([self.shift_cell, self.own_cell])
-        parameter = np.concatenate([self.shift_parameter, self.own_parameter])
-        self.local_bin = self.bin[cell]
-        self.in_jacobian = self.local_bin * self.size + parameter
-        self.in_template = self.template[cell] * self.size + parameter
-        # Each own factor, paired with the entries before it in its cell.
-        order = np.argsort(cell, kind="stable")
-        position = np.argsort(order)[len(self.shift_cell) :]
-        start = np.searchsorted(cell[order], self.own_cell)
-        counts = position - start
-        self.pair_own = np.repeat(np.arange(len(counts)), counts)
-        self.pair_other = order[np.repeat(start - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
-        self.in_hessian = self.own_parameter[self.pair_own] * self.size + parameter[self.pair_other]
+    def _by_template(self, cells: Array) -> Array:
+        """Sums (fits, bins, samples, ...) over each channel's bins, to (fits, templates, ...)."""
+        sums = np.add.reduceat(cells, self.first_bins, axis=1)
+        return sums.reshape(len(cells), len(self.first_bins) * self.samples, *cells.shape[3:])
 
-    def at(self, x: Array) -> Point:
+    def at(self, x: Array) -> RatesAt:
         nonzero = np.where(x == 0, TINY, x)
-        factors = np.zeros((3, len(self.factor_parameter)))
-        count = len(self.norm_parameter)
-        factors[:, :count] = self.normsys(x[self.norm_parameter])
-        factors[0, count:], factors[1, count:] = nonzero[self.linear_parameter], 1
-        scale = np.ones(self.templates)
-        np.multiply.at(scale, self.factor_template, factors[0])
-        scale, per_bin = scale[self.template], nonzero[self.own_parameter]
-        np.multiply.at(scale, self.own_cell, per_bin)
-        odd, even = interpolation.histosys(self.shift_code, x)
-        shifts = self.odd * odd[self.shift_parameter] + self.even * even[0][self.shift_parameter]
-        rate = scale * (self.nominal + np.bincount(self.shift_cell, shifts, len(scale)))
-        return Point(np.bincount(self.bin, rate, self.bins), rate, scale, factors, per_bin, even)
+        powers = self.factors.powers(nonzero.take(self.scaling, axis=1))
+        factors = self.factors(powers, 0)
+        scale = factors.prod(axis=1).reshape(len(x), -1, self.samples).take(self.channel, axis=1)
+        own = nonzero[:, self.blocks.of_bins]
+        for slot in range(self.blocks.slots):
+            scale *= np.where(self.has_own[:, slot], own[:, :, slot, None], 1.0)
+        alpha, shifted = x[:, : self.shifting], self.nominal
+        if self.shifting:
+            odd, even = interpolation.histosys(self.codes, alpha)
+            shifted = shifted + (odd @ self._flat(self.odd).T + even @ self._flat(self.even).T).reshape(scale.shape)
+        rate = scale * shifted
+        return RatesAt(rate @ self._ones, rate, scale, powers, factors, own, alpha)
 
-    def slopes(self, point: Point) -> Slopes:
-        template = np.zeros((self.templates, self.size))
-        template[self.factor_template, self.factor_parameter] = point.factors[1] / point.factors[0]
-        rates = np.zeros((self.bins, self.templates))
-        rates[self.bin, self.template] = point.rate
-        shifts = point.scale[self.shift_cell] * (self.odd + self.even * point.even[1][self.shift_parameter])
-        local = np.concatenate([shifts, point.rate[self.own_cell] / point.per_bin])
-        jacobian = rates @ template
-        jacobian += np.bincount(self.in_jacobian, local, jacobian.size).reshape(jacobian.shape)
-        return Slopes(jacobian, template, local)
+    def gradient(self, point: RatesAt, weights: Array) -> Array:
+        """The gradient of the weighted sum of the expected yields. `weights` is (fits, bins, samples or 1)."""
+        weighted, wide = weights * point.rate, np.zeros((len(weights), self.wide))
+        log_factors = self.factors(point.powers, 1)
+        log_factors /= point.factors
+        wide[:, self.scaling] = (log_factors @ self._by_template(weighted)[..., None])[..., 0]
+        if self.shifting:
+            scaled = (weights * point.scale).reshape(len(weights), -1)
+            slope = interpolation.even_derivative(self.codes, point.alpha, 1)
+            wide[:, : self.shifting] += scaled @ self._flat(self.odd) + scaled @ self._flat(self.even) * slope
+        own = (self.has_own * weighted[:, :, None]) @ self._ones / point.own
+        return self.blocks.join(wide, self.blocks.summed(own))
 
-    def curvature(self, point: Point, slopes: Slopes, pull: Array) -> Array:
-        """The second derivatives of the expected yields, summed over bins with the weights `pull`."""
-        size, in_cell = self.size, pull[self.bin]
-        per_template = np.bincount(self.template, in_cell * point.rate, self.templates)
-        local = slopes.local * pull[self.local_bin]
-        mixed = np.bincount(self.in_template, local, slopes.template.size).reshape(slopes.template.shape)
-        total = slopes.template.T @ (per_template[:, None] * slopes.template)
+    def bends(self, point: RatesAt, pull: Array) -> Array:
+        """How much the pull-weighted yields change through each systematic's even part alone, at +-1."""
+        bends, pull = np.zeros((len(pull), self.wide)), pull[..., None]
+        bends[:, self.scaling] = self._by_template(pull * point.rate) @ self.even_factors.T
+        bends[:, : self.shifting] += (pull * point.scale).reshape(len(pull), -1) @ self._flat(self.even)
+        return bends
+
+    def slopes(self, point: RatesAt) -> Slopes:
+        fits = len(point.rate)
+        log_factors = np.zeros((fits, len(self.first_bins) * self.samples, self.wide))
+        log_factors[:, :, self.scaling] = (self.factors(point.powers, 1) / point.factors).swapaxes(1, 2)
+        wide = log_factors.reshape(fits, len(self.first_bins), self.samples, self.wide).take(self.channel, axis=1)
+        wide *= point.rate[..., None]
+        shifts = self.even * interpolation.even_derivative(self.codes, point.alpha, 1)[:, None, None]
+        shifts += self.odd
+        shifts *= point.scale[..., None]
+        wide[..., : self.shifting] += shifts
+        log_own = self.has_own / point.own[..., None]
+        return Slopes(wide, log_own * point.rate[:, :, None], log_own, log_factors, shifts)
+
+    def curvature(self, point: RatesAt, slopes: Slopes, pull: Array) -> tuple[Array, Array, Array]:
+        """The second derivatives of the expected yields, weighted with `pull`.
+
+        The parts are wide with wide, summed over bins, and for each bin its own with wide, and its own with its own.
+        """
+        pull, logs = pull[..., None], slopes.log_factors
+        by_template = self._by_template(pull * point.rate)
+        wide = (logs * by_template[..., None]).swapaxes(1, 2) @ logs
         # Written afresh, since the general form would be a difference of huge numbers for a factor near 0.
-        own = per_template[self.factor_template] * point.factors[2] / point.factors[0]
-        shifts = np.bincount(self.shift_parameter, (in_cell * point.scale)[self.shift_cell] * self.even, size)
-        np.fill_diagonal(total, np.bincount(self.factor_parameter, own, size) + shifts * point.even[2])
-        half = slopes.template.T @ mixed
-        half += np.bincount(self.in_hessian, local[self.pair_other] / point.per_bin[self.pair_own], size**2).reshape(
-            size, size
-        )
-        return total + half + half.T
+        diagonal = np.einsum("fii->fi", wide)
+        diagonal[:] = 0
+        diagonal[:, self.scaling] = (self.factors(point.powers, 2) / point.factors @ by_template[..., None])[..., 0]
+        if self.shifting:
+            bend = (pull * point.scale).reshape(len(pull), -1) @ self._flat(self.even)
+            diagonal[:, : self.shifting] += bend * interpolation.even_derivative(self.codes, point.alpha, 2)
+            mixed = logs.swapaxes(1, 2) @ self._by_template(pull[..., None] * slopes.shifts)
+            wide[:, :, : self.shifting] += mixed
+            wide[:, : self.shifting] += mixed.swapaxes(1, 2)
+        pulled = slopes.log_own * pull[..., None]
+        own = pulled @ slopes.own.swapaxes(2, 3)
+        np.einsum("fbii->fbi", own)[:] = 0
+        return wide, pulled @ slopes.wide, own

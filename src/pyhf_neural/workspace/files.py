@@ -1,19 +1,35 @@
-"""Reading, checking, patching and writing workspaces."""
+"""Reading, patching and writing workspaces, and marking the data in them that are made up."""
 
+import copy
+import hashlib
+import json
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
+import fsspec
 import jsonpatch
 import jsonpointer
 import numpy as np
-import pyhf
 
 from pyhf_neural.aliases import Json, PathLike
 from pyhf_neural.errors import UserError, about, reading, unknown
-from pyhf_neural.storage import read_json, write_json
+from pyhf_neural.storage import write_json
+from pyhf_neural.workspace.schema import checked_copy
 
-_valid_forms: set[Any] = set()
+if TYPE_CHECKING:
+    import pyhf
+
+_MARK = re.compile(r"made-up data \((blind|asimov)\) in (.*), digest (\w+)", re.S)
+
+
+class SignalPoint(NamedTuple):
+    """One signal of a grid: its `values`, such as masses, and the JSON Patch that adds it to the background."""
+
+    name: str
+    values: Sequence[float | str]
+    patch: Any
 
 
 def named(items: list[Json], name: str, kind: str, where: str = "") -> Json:
@@ -27,137 +43,207 @@ def samples(spec: Json) -> Iterator[tuple[str, Json]]:
     return ((channel["name"], sample) for channel in spec["channels"] for sample in channel["samples"])
 
 
-def _unique(names: list[str], kind: str) -> None:
-    if len(set(names)) < len(names):
-        raise UserError(f"The {kind} '{max(names, key=names.count)}' appears twice.")
+def measurement_index(spec: Json, name: str | None) -> int:
+    return int(spec["measurements"].index(named(spec["measurements"], name, "measurement"))) if name else 0
 
 
-def _check_numbers(values: Sequence[float], bins: int, what: str) -> None:
-    if len(values) != bins:
-        raise UserError(f"{what} has {len(values)} bins, and its channel {bins}.")
-    if not (finite := np.isfinite(values)).all():
-        raise UserError(f"{what} is NaN or infinite in bin {np.argmin(finite)}.")
+class _Unshared(dict[str, Any]):
+    """A dict that nobody else holds. pyhf would copy it once more, which takes seconds for a large workspace."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
-def check(spec: Json) -> None:
-    """What pyhf's schema lets through, and then fits wrongly or fails on obscurely."""
-    _unique([channel["name"] for channel in spec["channels"]], "channel")
-    _unique([observation["name"] for observation in spec["observations"]], "observation")
-    for channel in spec["channels"]:
-        bins = len(channel["samples"][0]["data"])
-        _unique([sample["name"] for sample in channel["samples"]], "sample")
-        observation = named(spec["observations"], channel["name"], "observation")
-        _check_numbers(observation["data"], bins, f"The data of '{channel['name']}'")
-        for sample in channel["samples"]:
-            with about(f"Sample '{sample['name']}' in channel '{channel['name']}'"):
-                _check_numbers(sample["data"], bins, "the yield")
-                _unique([f"{modifier['type']} {modifier['name']}" for modifier in sample["modifiers"]], "modifier")
-                for modifier in sample["modifiers"]:
-                    data, what = modifier["data"], f"{modifier['type']} '{modifier['name']}'"
-                    if modifier["type"] == "normsys":
-                        if not all(0 < value < np.inf for value in data.values()):
-                            raise UserError(
-                                f"{what} must be positive on both sides, not {data['lo']} and {data['hi']}."
-                            )
-                    else:
-                        for values in data.values() if isinstance(data, dict) else filter(None, [data]):
-                            _check_numbers(values, bins, what)
+def _wrapped(own: Json) -> "pyhf.Workspace":
+    import pyhf
+
+    return pyhf.Workspace(_Unshared(own), validate=False)
 
 
-def _outline(spec: Any) -> Any:
-    """One example of each form in a list. pyhf's schema treats all items alike, and takes seconds on thousands."""
-    if isinstance(spec, dict):
-        return {key: _outline(value) for key, value in spec.items()}
-    if not isinstance(spec, list):
-        return spec
-    if not any(isinstance(item, dict | list) for item in spec):
-        return spec if len(spec) < 4 else [*spec[:3], *{type(item): item for item in spec}.values()]
-    return list({_form(item): item for item in map(_outline, spec)}.values())
+def as_workspace(spec: Any) -> "pyhf.Workspace":
+    return _wrapped(checked_copy(spec))
 
 
-def _form(item: Any) -> Any:
-    if isinstance(item, dict):
-        # Of the names, the schema knows only 'lumi'.
-        return tuple(
-            (key, value == "lumi" if key == "name" and isinstance(value, str) else _form(value))
-            for key, value in item.items()
-        )
-    if isinstance(item, list):
-        return tuple(map(_form, item))
-    return item if isinstance(item, str) else type(item)
+def is_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
-def as_workspace(spec: Any) -> pyhf.Workspace:
+def content(source: Any) -> Any:
+    """The JSON in a file or behind a URL, compressed or not. Anything else is taken to be the content itself."""
+    if not is_file(source):
+        return source
+
+    def unique(pairs: list[tuple[str, Any]]) -> Json:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            keys = [key for key, _ in pairs]
+            raise UserError(f"{source} repeats the key '{max(keys, key=keys.count)}'.")
+        return result
+
+    with reading(source), fsspec.open(os.fspath(source), "rb", compression="infer", expand=False) as file:
+        return json.loads(file.read(), object_pairs_hook=unique)
+
+
+def signal_points(patchset: Json, spec: Json, source: object) -> tuple[list[str], list[SignalPoint]]:
+    """A patchset's labels and patches, once its digest shows that it was made for this workspace."""
+    import pyhf
+
+    with reading(source if is_file(source) else "the patchset"):
+        checked = pyhf.PatchSet(patchset)
+        checked.verify(spec)
+    return list(checked.labels), [SignalPoint(each.name, list(each.values), each.patch) for each in checked]
+
+
+def _copied_along(node: Any, steps: Sequence[str]) -> Any:
+    """With each container on the way copied, so that a change at its end leaves the original as it is."""
+    node = copy.copy(node)
+    if steps:
+        key = int(steps[0]) if isinstance(node, list) else steps[0]
+        node[key] = _copied_along(node[key], steps[1:])
+    return node
+
+
+def patched(spec: Json, operations: Any, measurement: int, name: object) -> Json:
+    """The result shares with `spec` all that the patch leaves alone."""
     try:
-        if (form := _form(outline := _outline(spec))) not in _valid_forms:
-            pyhf.schema.validate(outline, "workspace.json")
-            _valid_forms.add(form)
-    except pyhf.exceptions.InvalidSpecification:
-        try:
-            pyhf.schema.validate(spec, "workspace.json")
-        except pyhf.exceptions.InvalidSpecification as error:
-            reason = error.parent.message
-            reason = reason if len(reason) < 200 else f"{reason[:120]} ... {reason[-60:]}"
-            raise UserError(f"Not a valid pyhf workspace, at '{error.path or 'the top'}': {reason}") from error
-    check(spec)
-    return pyhf.Workspace(spec, validate=False)
-
-
-def _content(source: Any) -> Any:
-    return read_json(source) if isinstance(source, str | os.PathLike) else source
-
-
-def _patched(spec: Json, source: Any, name: str | None, measurement: int) -> Json:
-    patch = _content(source)
-    if isinstance(patch, dict):
-        with reading(source if patch is not source else "the patchset"):
-            patchset = pyhf.PatchSet(patch)
-            patchset.verify(spec)
-        if name is None and len(patchset) > 1:
-            raise UserError(
-                f"The patchset holds {len(patchset)} patches, such as '{patchset.patches[0].name}'. Name one."
-            )
-        patch = named(
-            [{"name": each.name, "patch": each} for each in patchset], name or patchset.patches[0].name, "patch"
-        )["patch"]
-    try:
-        # pyhf patches the model, which keeps the measurement's parameters at its top level.
-        moved = f"/measurements/{measurement}/config"
-        operations = [
-            each | {"path": moved + each["path"]} if each["path"].startswith("/parameters") else each for each in patch
-        ]
-        return jsonpatch.apply_patch(spec, operations)
+        spec = dict(spec)
+        for each in operations:
+            # pyhf patches the model, which keeps the measurement's parameters at its top level.
+            path = f"/measurements/{measurement}/config" * each["path"].startswith("/parameters") + each["path"]
+            moves = each["op"] == "move"
+            spec = spec if moves else _copied_along(spec, jsonpointer.JsonPointer(path).parts[:-1])
+            spec = jsonpatch.apply_patch(spec, [each | {"path": path}], in_place=not moves)
     except (
         jsonpatch.JsonPatchException,
         jsonpointer.JsonPointerException,
-        KeyError,
+        LookupError,
+        ValueError,
         TypeError,
         AttributeError,
     ) as error:
+        raise UserError(f"The patch {name} doesn't fit the workspace: {str(error)[:200]}") from error
+    return spec
+
+
+def _operations(spec: Json, source: Any, name: str | None) -> Any:
+    if not isinstance(patch := content(source), dict):
+        return patch
+    points = {point.name: point.patch for point in signal_points(patch, spec, source)[1]}
+    if name is None and len(points) > 1:
         raise UserError(
-            f"The patch {source if patch is not source else ''} doesn't fit the workspace: {str(error)[:200]}"
-        ) from error
+            f"The patchset holds {len(points)} patches, such as '{next(iter(points))}'. Name one, or ask for the "
+            "`limits` of all."
+        )
+    if name is not None and name not in points:
+        raise unknown("patch", name, points)
+    return points[name or next(iter(points))]
+
+
+def read_workspace(
+    source: Any, patches: Sequence[Any] = (), *, patch_name: str | None = None, measurement: str | None = None
+) -> Json:
+    """As `load_workspace`, but a plain dict, which needs no pyhf."""
+    spec = content(source)
+    with about(source if is_file(source) else "The workspace"):
+        spec = checked_copy(spec)
+        for patch in [patches] if is_file(patches) or isinstance(patches, dict) else patches:
+            operations, name = _operations(spec, patch, patch_name), patch if is_file(patch) else "given"
+            spec = patched(spec, operations, measurement_index(spec, measurement), name)
+        return checked_copy(spec) if patches else spec
 
 
 def load_workspace(
     source: Any, patches: Sequence[Any] = (), *, patch_name: str | None = None, measurement: str | None = None
-) -> pyhf.Workspace:
-    """A checked copy of a workspace, given as a file or a dict, with patches or patchsets applied in order."""
-    spec = _content(source)
-    with about(source if spec is not source else "The workspace"):
-        if patches:
-            measurements = as_workspace(spec)["measurements"]
-            index = measurements.index(named(measurements, measurement, "measurement")) if measurement else 0
-            for patch in patches:
-                spec = _patched(dict(spec), patch, patch_name, index)
-        return as_workspace(dict(spec) if isinstance(spec, dict) else spec)
+) -> "pyhf.Workspace":
+    """Read and check a workspace, and apply patches to it.
+
+    Parameters
+    ----------
+    source
+        A dict, or the path or URL of a JSON file, which may be compressed, as in ``workspace.json.gz``.
+    patches
+        JSON Patches or patchsets, given in the same ways. They are applied in order.
+    patch_name
+        Which patch of a patchset.
+    measurement
+        The measurement whose parameters a patch of ``/parameters`` changes. The default is the first.
+
+    Returns
+    -------
+    pyhf.Workspace
+        A copy, which shares nothing with `source`.
+    """
+    return _wrapped(read_workspace(source, patches, patch_name=patch_name, measurement=measurement))
+
+
+def _digests(spec: Json) -> dict[str, str]:
+    numbers = {each["name"]: np.array(each["data"], dtype="<f8") + 0.0 for each in spec["observations"]}
+    return {name: hashlib.sha256(data.tobytes()).hexdigest()[:16] for name, data in numbers.items()}
+
+
+def mark_made_up(workspace: Any, channels: Iterable[str], kind: Literal["blind", "asimov"] = "blind") -> Json:
+    """Say inside a workspace that these channels' data were not observed. Fits of it then give expected results.
+
+    The mark is an entry in each measurement's list of parameters, which pyhf ignores. It holds a digest of the numbers,
+    so it follows them when channels are renamed or combined, and lapses when other data are put in their place.
+
+    Parameters
+    ----------
+    workspace
+        A dict or a ``pyhf.Workspace``. It is not changed.
+    channels
+        The names of the channels.
+    kind
+        With ``"blind"``, the numbers only fill a gap, and fits use the expectation from the other channels. With
+        ``"asimov"``, they were chosen on purpose, and are fitted as they are.
+
+    Returns
+    -------
+    dict
+        The marked workspace.
+
+    Examples
+    --------
+    >>> import pyhf_neural as pn
+    >>> spec = {
+    ...     "observations": [{"name": "SR", "data": [4.2, 1.3]}],
+    ...     "measurements": [{"name": "search", "config": {"poi": "mu", "parameters": []}}],
+    ... }
+    >>> pn.made_up(pn.mark_made_up(spec, ["SR"]))
+    {'SR': 'blind'}
+    """
+    if kind not in ("blind", "asimov"):
+        raise unknown("kind of made-up data", kind, ["blind", "asimov"])
+    digests, kinds = _digests(workspace), made_up(workspace)
+    for name in [channels] if isinstance(channels, str) else channels:
+        kinds[named(workspace["observations"], name, "channel")["name"]] = kind
+    marks = [f"made-up data ({each}) in {name}, digest {digests[name]}" for name, each in sorted(kinds.items())]
+    measurements = []
+    for each in workspace["measurements"]:
+        others = [entry for entry in each["config"]["parameters"] if not _MARK.fullmatch(entry["name"])]
+        measurements.append(each | {"config": each["config"] | {"parameters": others + [{"name": m} for m in marks]}})
+    return dict(workspace) | {"measurements": measurements}
+
+
+def made_up(workspace: Any) -> dict[str, str]:
+    """The channels of a workspace whose data are marked as made up, each with its kind. See `mark_made_up`."""
+    names = [entry["name"] for each in workspace["measurements"] for entry in each["config"]["parameters"]]
+    marks = [match.groups() for name in names if (match := _MARK.fullmatch(name))]
+    digests = _digests(workspace) if marks else {}
+    return {
+        channel: kind
+        for kind, name, digest in marks
+        for channel in digests
+        if digests[channel] == digest and (channel == name or digests.get(name) != digest)
+    }
 
 
 def editable(workspace: Any) -> Json:
-    return dict(load_workspace(workspace))
+    return read_workspace(workspace)
 
 
 def save_workspace(path: PathLike, workspace: Any) -> None:
+    """Write a workspace as JSON. An earlier file of that name stays whole until the new one is."""
     write_json(path, dict(workspace))
 
 
