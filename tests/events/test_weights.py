@@ -59,6 +59,7 @@ def test_an_unclear_weight_is_asked_for(tmp_path):
         Sample(mixed[::-1], layout="nanoaod"),
         Sample(WEIGHTED, layout="nanoaod", recorded=False),
         as_sample({"genWeight": GENERATOR}, layout=Layout(weight="genWeight * sf")),
+        as_sample(EVENTS, layout=Layout(weight=Sample.joined([WEIGHTED, EVENTS]).weight)),
     ):
         with pytest.raises(UserError, match="Give the sample's 'weight'"):
             sample.total()

@@ -18,18 +18,31 @@ class ObjectSpec(Settings):
     """One collection. Each component is an expression, or a list of them for a flat ntuple's slots."""
 
     prefix: OneOrMany[str] = []
+    """The start of the branches' names, such as `Jet` for `Jet_pt` or `Jet.PT`. A list names a flat ntuple's slots."""
     pt: OneOrMany[str] = []
+    """The transverse momentum, where the prefix doesn't give it."""
     eta: OneOrMany[str] = []
+    """The pseudorapidity. Without it or `pz`, it is 0."""
     phi: OneOrMany[str] = []
+    """The azimuthal angle in radians, in any range."""
     mass: OneOrMany[str] = []
+    """The mass, which may be a constant. Without it or `e`, it is 0."""
     e: OneOrMany[str] = []
+    """The energy, which is used where there is no mass."""
     px: OneOrMany[str] = []
+    """The momentum along x, which with `py` takes the place of `pt` and `phi`."""
     py: OneOrMany[str] = []
+    """The momentum along y."""
     pz: OneOrMany[str] = []
+    """The momentum along the beam, which goes with `px` and `py`."""
     extra: dict[str, OneOrMany[str]] = {}
+    """More properties of each object: a list of suffixes such as `[btag]`, or expressions by name."""
     unit: Literal["GeV", "MeV"] = "GeV"
+    """The unit of momenta and masses in the file."""
     missing: float = -99
+    """The pT that marks an absent object, besides 0."""
     max: int | None = Field(default=None, ge=1, le=500)
+    """How many of the hardest objects are used. By default, enough to keep 99.9% of the training events whole."""
 
     @field_validator("extra", mode="before")
     @classmethod
@@ -48,11 +61,18 @@ class ObjectSpec(Settings):
 
 
 class Layout(Settings):
+    """Where a file format keeps its events, their weight and their objects."""
+
     tree: str | None = None
+    """The tree that is read, if the file has it."""
     weight: str | None = None
+    """The generator's weight, which simulation takes by default."""
     objects: dict[str, ObjectSpec] = {}
+    """The collections, by name."""
     unfolding: dict[str, Any] = {}
+    """The default settings for unfolding single objects."""
     event_unfolding: dict[str, Any] = {}
+    """The default collections for unfolding whole events."""
 
 
 @cache

@@ -70,7 +70,10 @@ def fingerprint(location: Location) -> str:
             status = location.stat()
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
         system, path = fsspec.url_to_fs(location)
-        info = system.info(path)
+        try:
+            info = system.info(path)
+        except FileNotFoundError as error:
+            raise UserError(f"Cannot find {location}. Check the name, and that the server can be reached.") from error
         keys = ("size", "ETag", "Digest", "Content-MD5", "Last-Modified", "LastModified", "mtime")
         return " ".join(str(info[key]) for key in keys if info.get(key) is not None)
 

@@ -111,6 +111,8 @@ class Part:
         if self.given_weight or self.recorded:
             return self.given_weight or "1"
         offered = self.offered_weight
+        if offered and ";" in offered:
+            raise UserError(f"The training's parts had different weights ({offered}). Give the sample's 'weight'.")
         if offered and offered != "1":
             if self._in_all_files(offered):
                 return offered
