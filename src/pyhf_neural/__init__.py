@@ -12,7 +12,7 @@ _HOMES = {
     "results.spectrum": ["Spectrum"],
     "reweight.reweighter": ["Reweighter"],
     "unfold.unfolder": ["Unfolder"],
-    "unfold.smearing": ["smear"],
+    "unfold.objects.smearing": ["smear"],
     "workspace.files": ["load_workspace", "save_workspace"],
     "workspace.build": ["build_workspace"],
     "workspace.modifiers": ["add_variation"],

@@ -1,83 +1,42 @@
-"""The objects to unfold, as a flat table with one row each, and observables of them or of their events."""
+"""Objects that are unfolded one by one: a row is one four-vector, or one value of each feature."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
-import awkward as ak
 import numpy as np
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.config.objects import ObjectSpec
-from pyhf_neural.config.unfolding import FOUR_VECTOR, UnfolderSettings
+from pyhf_neural.config.unfolding import FOUR_VECTOR
 from pyhf_neural.errors import UserError
 from pyhf_neural.events import expressions
-from pyhf_neural.events.objects import Objects, pad, read_objects, resolve, wrap
+from pyhf_neural.events.objects import Objects, read_objects, resolve
+from pyhf_neural.events.rows import MAX_SLOTS, Quantity, Rows, Side, read_features
 from pyhf_neural.events.sample import Chunk, Sample
 
 CARTESIAN = ("e", "px", "py", "pz")
-MAX_SLOTS = 4096
+EVENT_SHORTHANDS = ("HT", "mjj")
+# Event numbers repeat in other runs, so these branches join them where a file has them.
+RUN_BRANCHES = ("run", "runNumber", "luminosityBlock")
+# An odd 64-bit multiplier (from the golden ratio), which spreads runs and files far apart.
+SPREAD = np.int64(-0x61C8864680B583EB)
 
 
-@dataclass(frozen=True)
-class Table:
-    """Arrays that share their first axis."""
-
-    def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
-
-    def __getitem__(self, rows: Any) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
-
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+def components(pt: Array, eta: Array, phi: Array, mass: Array, wanted: Sequence[str]) -> dict[str, Array]:
+    """Those of a four-vector's components that are wanted. The Cartesian ones are in double precision."""
+    formulas = {
+        "e": lambda: np.hypot(pt * np.cosh(eta, dtype=float), mass),
+        "px": lambda: pt * np.cos(phi, dtype=float),
+        "py": lambda: pt * np.sin(phi, dtype=float),
+        "pz": lambda: pt * np.sinh(eta, dtype=float),
+    }
+    polar = {"pt": pt, "eta": eta, "phi": phi, "mass": mass}
+    return {name: polar[name] if name in polar else formulas[name]() for name in wanted}
 
 
-@dataclass(frozen=True)
-class Jets(Table):
-    """`key` is unique within a sample, however it is chunked: its entry times MAX_SLOTS, plus its place in the list."""
-
-    values: Array
-    weight: Array
-    event: Array
-    key: Array
-
-
-def columns(values: Array, names: Sequence[str], wanted: Sequence[str] | set[str] = CARTESIAN) -> dict[str, Array]:
-    """Features by name. Four-vectors also get those of `e`, `px`, `py` and `pz` that are wanted."""
-    named = {name: values[..., i] for i, name in enumerate(names)}
-    if list(names) == list(FOUR_VECTOR):
-        pt, eta, phi, mass = named.values()
-        derived = {
-            "e": lambda: np.hypot(pt * np.cosh(eta, dtype=float), mass),
-            "px": lambda: pt * np.cos(phi, dtype=float),
-            "py": lambda: pt * np.sin(phi, dtype=float),
-            "pz": lambda: pt * np.sinh(eta, dtype=float),
-        }
-        named |= {name: formula() for name, formula in derived.items() if name in wanted}
-    return named
-
-
-def observe(expression: str, values: Array, names: Sequence[str], counts: Array | None = None) -> Array:
-    """An expression of each row or, given how many consecutive rows each event has, of each event's lists."""
-    available = [*names, *(CARTESIAN if list(names) == list(FOUR_VECTOR) else ())]
-    wanted = expressions.branches(expression, available, "the unfolded objects")
-    named: Mapping[str, Any] = columns(values, names, wanted)
-    if counts is not None:
-        named = {name: ak.unflatten(np.ascontiguousarray(named[name]), counts) for name in wanted}
-    result = expressions.evaluate(expression, named)
-    if result.ndim > 1:
-        raise UserError(f"'{expression}' is a list per event. Pick one value, with [0], Sum$() or Max$().")
-    return np.broadcast_to(result, len(values if counts is None else counts))
-
-
-@dataclass(frozen=True)
-class Side:
-    """How to read the truth or the reco objects of a file."""
-
-    settings: UnfolderSettings
-    name: str
+class ObjectSide(Side):
+    unit = "object"
 
     @property
     def spec(self) -> ObjectSpec:
@@ -87,71 +46,78 @@ class Side:
     def expressions(self) -> list[str]:
         return [getattr(feature, self.name) for feature in self.settings.features.values()] or self.spec.expressions
 
-    def resolved(self, sample: Sample) -> "Side":
+    @property
+    def _four_vector(self) -> bool:
+        return list(self.settings.kinds) == list(FOUR_VECTOR)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.settings.kinds, *(CARTESIAN if self._four_vector else ())]
+
+    def resolved(self, sample: Sample) -> Self:
         if self.settings.features:
             return self
-        spec = resolve(self.spec, sample.branches)
-        return Side(self.settings.model_copy(update={self.name: spec}), self.name)
+        return replace(self, settings=self.settings.model_copy(update={self.name: resolve(self.spec, sample.branches)}))
 
-    def event(self, sample: Sample) -> list[str]:
-        """The branch that groups rows into events, if there is one."""
-        if self.settings.event:
-            return [self.settings.event]
-        return ["event"] if sample.has(["event"]) else []
+    def wanted(self, sample: Sample) -> list[str]:
+        if not self.settings.event and not sample.has(["event"]):
+            return self.expressions
+        return [*self.expressions, self.settings.event or "event", *(run for run in RUN_BRANCHES if sample.has([run]))]
+
+    def named(self, values: Array, names: Sequence[str]) -> dict[str, Any]:
+        features = {name: values[..., i] for i, name in enumerate(self.settings.kinds)}
+        return components(**features, wanted=names) if self._four_vector else {name: features[name] for name in names}
+
+    def columns(self, values: Array) -> dict[str, Any]:
+        return self.named(values, self.names)
+
+    def describing(self, values: Array) -> dict[str, Array]:
+        first, found = next(iter(self.settings.kinds)), {}
+        for i, (name, kind) in enumerate(self.settings.kinds.items()):
+            if kind == "mass":
+                found[f"{name} / {first}"] = values[:, i] / values[:, 0]
+            elif name == "eta":
+                found["abs(eta)"] = abs(values[:, i])
+            elif kind != "angle":
+                found[name] = values[:, i]
+        return found
+
+    def _reads(self, quantity: Quantity) -> set[str]:
+        is_text = isinstance(quantity, str) and quantity not in self.names
+        if is_text and (quantity in EVENT_SHORTHANDS or expressions.reads_lists(str(quantity))):
+            raise UserError(
+                f"'{quantity}' is an observable of a whole event, but this model unfolds each object on its own, and "
+                "knows nothing of their correlations or of missed objects. Train a whole-event model, with "
+                "'collections' and 'selection'."
+            )
+        return super()._reads(quantity)
 
     def objects(self, chunk: Chunk) -> Objects:
-        if not self.settings.features:
-            return self.selected(read_objects(chunk, self.spec))
-        tables = [pad(chunk.raw(text), len(chunk))[0] for text in self.expressions]
-        present = ~np.logical_and.reduce([np.isnan(table) for table in tables])
-        for i, (table, text, kind) in enumerate(
-            zip(tables, self.expressions, self.settings.kinds.values(), strict=True)
-        ):
-            chunk.require((np.isfinite(table) | ~present).all(axis=1), text)
-            if kind == "log" and (table <= 0).any():
-                raise UserError(f"{chunk.origin}: '{text}' is not always positive, so its kind must be linear.")
-            tables[i] = wrap(table) if kind == "angle" else table
-        return self.selected(Objects(np.where(present[..., None], np.stack(tables, axis=-1), 0), present))
+        if self.settings.features:
+            return self.selected(Objects(*read_features(chunk, self.settings.features, self.name)))
+        return self.selected(read_objects(chunk, self.spec))
 
     def selected(self, objects: Objects) -> Objects:
         cut = getattr(self.settings, f"{self.name}_cut")
         if cut is None:
             return objects
         present = objects.present.copy()
-        present[objects.present] = observe(cut, objects.values[objects.present], list(self.settings.kinds)) != 0
+        present[objects.present] = np.abs(self.observe(cut, objects.values[objects.present])) > 0
         return Objects(objects.values, present)
 
-    def jets(self, event: Sequence[str], chunk: Chunk) -> Jets:
+    def rows(self, wanted: Sequence[str], chunk: Chunk) -> Rows:
         objects = self.objects(chunk)
         entry, slot = np.nonzero(objects.present)
-        events = event_numbers(chunk, event, self.expressions[0])[entry]
         values = objects.values[entry, slot].astype(np.float32)
-        return Jets(values, chunk.weight[entry], events, chunk.row[entry] * MAX_SLOTS + slot)
+        return Rows(values, chunk.weight[entry], self.events(wanted, chunk)[entry], chunk.row[entry] * MAX_SLOTS + slot)
 
-    def read(self, sample: Sample) -> Jets:
-        """A whole sample, ordered by event, with events numbered from 0."""
-        event = self.event(sample)
-        parts = list(sample.map(lambda chunk: self.jets(event, chunk), [*self.expressions, *event], label="Reading"))
-        if not sum(map(len, parts)):
-            raise UserError(f"{sample} has no {self.name} object.")
-        jets = Jets.concatenate(parts)
-        order, numbers = group_events(jets.event)
-        jets = jets[order]
-        return Jets(jets.values, jets.weight, numbers, jets.key)
-
-
-def event_numbers(chunk: Chunk, event: Sequence[str], first_feature: str) -> Array:
-    """An entry with lists of objects is an event. Single objects belong together when file and event number agree."""
-    if not event or chunk.raw(first_feature).ndim > 1:
-        return chunk.row
-    name = event[0]
-    exact = name in chunk.columns and (numbers := np.asarray(chunk.columns[name])).dtype.kind in "iu"
-    file_start = chunk.row[0] - chunk.entry[0]
-    return (numbers if exact else chunk.values(name)).astype(np.int64) ^ (file_start << 34)
-
-
-def group_events(event: Array) -> tuple[Array | slice, Array]:
-    """The order that brings each event's rows together, and the events' numbers from 0 in that order."""
-    order = slice(None) if (event[1:] >= event[:-1]).all() else np.argsort(event, kind="stable")
-    ordered = event[order]
-    return order, np.cumsum(np.concatenate([[False], ordered[1:] != ordered[:-1]]))
+    def events(self, wanted: Sequence[str], chunk: Chunk) -> Array:
+        """An entry with lists of objects is an event. Single objects belong together if file, run and event agree."""
+        labels = wanted[len(self.expressions) :]
+        if not labels or chunk.raw(self.expressions[0]).ndim > 1:
+            return chunk.row
+        number = np.full(len(chunk), chunk.row[0] - chunk.entry[0], dtype=np.int64)
+        for name in reversed(labels):
+            exact = name in chunk.columns and (stored := np.asarray(chunk.columns[name])).dtype.kind in "iu"
+            number = number * SPREAD + (stored if exact else chunk.values(name)).astype(np.int64)
+        return number

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyhf_neural.unfold.transforms import asinh, sinh, soft_square
+
+# The guide probes the first coordinate in LATENT_CELLS cells out to LATENT_REACH sigma, and the others at PROBE sigma.
 LATENT_CELLS = 30
 LATENT_REACH = 4.5
 PROBE = 1.2
@@ -13,16 +16,6 @@ PROBE = 1.2
 
 def _tail(x: Tensor) -> Tensor:
     return torch.special.erfc(x * 0.5**0.5) / 2
-
-
-def _asinh(x: Tensor) -> Tensor:
-    # torch.asinh has no vectorised kernel, but only it has the right gradient at 0.
-    return x.asinh() if x.requires_grad else x.sign() * (x.abs() + (x * x + 1).sqrt()).log()
-
-
-def _sinh(x: Tensor) -> Tensor:
-    growth = x.exp()
-    return (growth - 1 / growth) / 2
 
 
 class Frame(NamedTuple):
@@ -42,7 +35,7 @@ class Frame(NamedTuple):
 
     def _gaussian(self, x: Tensor, part: slice, shift: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
         scaled = (x - self.centre[part]) / self.width[part] - shift
-        u = _sinh(self.tail[part] * _asinh(scaled) - self.skew[part])
+        u = sinh(self.tail[part] * asinh(scaled) - self.skew[part])
         return u, (self.tail[part] / self.width[part]).log() + ((1 + u * u) / (1 + scaled * scaled)).log() / 2
 
     def _kept(self) -> Tensor:
@@ -54,20 +47,21 @@ class Frame(NamedTuple):
         kept = self._kept()
         first = -torch.special.ndtri((_tail(uncut.double()) / kept).detach().clamp(1e-9, 1 - 1e-7)).float()
         rest, stretches = self._gaussian(x[1:], slice(1, None), self.slope[1:] * first)
-        density = torch.cat([stretch - _soft_square(uncut) - kept.log().float(), stretches - _soft_square(rest)])
+        density = torch.cat([stretch - soft_square(uncut) - kept.log().float(), stretches - soft_square(rest)])
         return torch.cat([first, rest]), density.sum((0, 2))
 
     def place(self, u: Tensor) -> Tensor:
         """The inverse of `latent`. All objects may share one row of u."""
         uncut = -torch.special.ndtri((_tail(u[:1].double()) * self._kept()).clamp_(1e-300, 1 - 1e-15)).float()
-        turned = torch.cat([_asinh(uncut) + self.skew[:1], _asinh(u[1:]) + self.skew[1:]])
-        return _sinh(turned.div_(self.tail)).addcmul_(self.slope, u[:1]).mul_(self.width).add_(self.centre)
+        turned = torch.cat([asinh(uncut) + self.skew[:1], asinh(u[1:]) + self.skew[1:]])
+        return sinh(turned.div_(self.tail)).addcmul_(self.slope, u[:1]).mul_(self.width).add_(self.centre)
 
-    def tilted(self, noise: Tensor, log_weight: Callable[[Tensor], Tensor]) -> Tensor:
-        """Turn unit Gaussian noise into draws of u from the posterior under a prior reweighted by `log_weight`.
+    def tilted(self, noise: Tensor, log_weight: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Steer unit Gaussian noise to where `log_weight` would be large, were the diffusion to change nothing.
 
-        By Bayes' theorem that posterior is the trained one times the weight. The first coordinate, which
-        carries peaks and edges, is reweighted on a grid; the others, to second order.
+        The first coordinate is reweighted on a grid, and the others to second order. Also returns the log of each
+        draw's density over the Gaussian's, which the finished draw's weight divides by. So a poor guess costs only
+        precision, and a good one leaves the weights nearly equal.
         """
         size = len(noise)
         edges = torch.linspace(-LATENT_REACH, LATENT_REACH, LATENT_CELLS + 1, device=noise.device)
@@ -86,9 +80,6 @@ class Frame(NamedTuple):
 
         precision = (1 - (up + down - 2 * middle) / PROBE**2).clamp(0.5, 4).T[..., None]
         shift = ((up - down).T[..., None] / (2 * PROBE) / precision).clamp(-3, 3)
-        return torch.cat([first[None], shift + noise[1:] * precision.rsqrt()])
-
-
-def _soft_square(u: Tensor) -> Tensor:
-    """u^2 / 2, but logarithmic far out, so that a mismatched pair or a negative weight can't dominate the loss."""
-    return torch.where(u.abs() < 12, u * u / 2, 72 + 144 * (u.abs().clamp(min=12) / 12).log())
+        others = shift + noise[1:] * precision.rsqrt()
+        steered = along.gather(1, cell) + (others * others - noise[1:] * noise[1:]).sum(0) / 2
+        return torch.cat([first[None], others]), steered

@@ -7,7 +7,7 @@ networks are then conditioned on each process's share, and the shares are fitted
 import numpy as np
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.unfold.moments import ACROSS
+from pyhf_neural.unfold.objects.moments import ACROSS
 
 CONCENTRATION = 2.0
 PSEUDO_COUNTS = 30.0

@@ -6,13 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-MASS_FLOOR = 0.01
+from pyhf_neural.aliases import Array
+from pyhf_neural.unfold.transforms import MASS_FLOOR, wrapped
+
 MASSLESS = 1e-4
+# A spread below this share of a coordinate's size is rounding, which a network must not be able to read.
+ROUNDING = 1e-4
 FREQUENCIES = (1.5, 3.0)
-
-
-def _wrapped(angle: Tensor) -> Tensor:
-    return angle - 2 * torch.pi * torch.round(angle / (2 * torch.pi))
 
 
 class Space(nn.Module):
@@ -26,8 +26,10 @@ class Space(nn.Module):
 
     def learn(self, values: Tensor) -> Self:
         points = self.coordinates(values)
-        self.low[:], self.high[:] = points.amin(0), points.amax(0)
-        self.centre[:], self.width[:] = points.mean(0), points.std(0).clamp(min=1e-12)
+        rounding = ROUNDING * points.mean(0).abs() + 1e-12
+        slack = rounding * (points.std(0) < rounding)
+        self.low[:], self.high[:] = points.amin(0) - slack, points.amax(0) + slack
+        self.centre[:], self.width[:] = points.mean(0), torch.where(slack > 0, 1, points.std(0))
         return self
 
     @property
@@ -44,12 +46,16 @@ class Space(nn.Module):
                 columns[i] = (columns[i].clamp(min=0) / values[..., 0] + MASS_FLOOR).log()
         return torch.stack(columns, dim=-1)
 
+    def points(self, values: Array) -> Array:
+        """`coordinates`, for arrays."""
+        return self.coordinates(torch.tensor(values, dtype=torch.float32)).numpy()
+
     def values(self, points: Tensor) -> Tensor:
         """The inverse of `coordinates`, kept inside the phase space. Only the first feature has no upper limit."""
         columns = list(points.unbind(-1))
         for i, (kind, low, high) in enumerate(zip(self.kinds, self.low, self.high, strict=True)):
             if kind == "angle":
-                columns[i] = _wrapped(columns[i]).clamp(-3.1415925, 3.1415925)
+                columns[i] = wrapped(columns[i]).clamp(-3.1415925, 3.1415925)
             elif kind == "mass":
                 columns[i] = (columns[i].clamp(max=high).exp() - MASS_FLOOR).clamp(min=0) * columns[0]
             else:
@@ -62,7 +68,7 @@ class Space(nn.Module):
     def difference(self, a: Tensor, b: Tensor) -> Tensor:
         gap = a - b
         return torch.stack(
-            [_wrapped(g) if k == "angle" else g for g, k in zip(gap.unbind(-1), self.kinds, strict=True)], -1
+            [wrapped(g) if k == "angle" else g for g, k in zip(gap.unbind(-1), self.kinds, strict=True)], -1
         )
 
     def outside(self, points: Tensor) -> Tensor:

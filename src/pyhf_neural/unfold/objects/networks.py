@@ -11,8 +11,9 @@ from torch.nn.functional import gelu, silu, softplus
 from pyhf_neural.config.unfolding import FOUR_VECTOR
 from pyhf_neural.learning.training import batches, mlp, mute, train
 from pyhf_neural.unfold.diffusion import Diffusion
-from pyhf_neural.unfold.frame import Frame
-from pyhf_neural.unfold.space import Space
+from pyhf_neural.unfold.objects.frame import Frame
+from pyhf_neural.unfold.objects.space import Space
+from pyhf_neural.unfold.transforms import tail_weight
 
 LogWeight = Callable[[Tensor], Tensor]
 ROWS = 4096
@@ -25,7 +26,7 @@ class Examples(NamedTuple):
     weight: Tensor
 
 
-class Posterior(nn.Module):
+class ObjectPosterior(nn.Module):
     """P(truth | reco, moments). Both methods take features, not coordinates."""
 
     diffusion: Diffusion
@@ -39,8 +40,9 @@ class Posterior(nn.Module):
 
     def draw(
         self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
-    ) -> Tensor:
-        """Truth coordinates, (objects, draws, features), from unit Gaussian `noise` of `noise_size` per draw."""
+    ) -> tuple[Tensor, Tensor]:
+        """Truth coordinates, (objects, draws, features), from unit Gaussian `noise` of `noise_size` per draw, and
+        the log of the factor by which the guide `log_weight` made each draw more likely."""
         raise NotImplementedError
 
     @property
@@ -48,7 +50,7 @@ class Posterior(nn.Module):
         return len(self.truth.kinds)
 
 
-class FramedPosterior(Posterior):
+class FramedPosterior(ObjectPosterior):
     """One network predicts each object's Frame. Diffusion in that frame then has little left to learn."""
 
     diffusion = Diffusion("velocity", steps=3)
@@ -76,7 +78,7 @@ class FramedPosterior(Posterior):
         lowest = self.truth.low[0] - 2 * width[:1]
         first = lowest + width[:1] * softplus((centre[:1] - lowest) / width[:1], beta=2)
         centre, slope = torch.cat([first, centre[1:]]), torch.cat([0 * first, slope[1:]])
-        return Frame(centre, width, skew.tanh(), (0.8 * (tail + 0.4).tanh() - 0.3).exp(), slope, self.truth.low[0])
+        return Frame(centre, width, skew.tanh(), tail_weight(tail), slope, self.truth.low[0])
 
     def _velocity(self, context: Tensor, x: Tensor, time: Tensor) -> Tensor:
         angle = time * (torch.pi / 2)
@@ -121,25 +123,33 @@ class FramedPosterior(Posterior):
 
     def draw(
         self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         points = self.reco.coordinates(reco)
         inputs = torch.cat([self.reco.inputs(points), moments], dim=1)
         frame, context = self._frame(inputs, points), self.context(inputs)[:, None]
+        steered = torch.zeros_like(noise[..., 0])
         if log_weight is not None:
-            noise = frame.tilted(_planar(noise), log_weight).permute(1, 2, 0).contiguous()
+            noise, steered = frame.tilted(_planar(noise), log_weight)
+            noise = noise.permute(1, 2, 0).contiguous()
         rows = len(noise) if noise.is_cuda else ROWS // noise.shape[1]
         parts = zip(context.split(max(rows, 1)), noise.split(max(rows, 1)), strict=True)
         latent = torch.cat([self.diffusion.sample(partial(self._velocity, c), x, rng) for c, x in parts])
         _, scale, lowest, highest = self.residual
         limits = ((points + limit).T[..., None] for limit in (lowest - 3 * scale, highest + 3 * scale))
-        return frame.place(_planar(latent)).clamp_(*limits).permute(1, 2, 0)
+        return frame.place(_planar(latent)).clamp_(*limits).permute(1, 2, 0), steered
+
+    def displacement(self, reco: Tensor, moments: Tensor, noise: Tensor) -> float:
+        """The root mean square distance that the diffusion moves the first coordinate, in widths of the posterior."""
+        context = self.context(torch.cat([self.reco.inputs(self.reco.coordinates(reco)), moments], dim=1))[:, None]
+        moved = self.diffusion.sample(partial(self._velocity, context), noise, torch.Generator(noise.device)) - noise
+        return moved[..., 0].square().mean().sqrt().item()
 
 
 def _planar(points: Tensor) -> Tensor:
     return points.permute(2, 0, 1).contiguous()
 
 
-class PaperPosterior(Posterior):
+class PaperPosterior(ObjectPosterior):
     """As published: noise prediction on [pT, eta, phi, E, px, py, pz] with the moments appended, in 500 steps.
 
     The user's own features take the place of that vector, standardised.
@@ -197,12 +207,13 @@ class PaperPosterior(Posterior):
 
     def draw(
         self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         condition = torch.cat([self._vector(reco, self.reco), moments[:, None]], dim=-1)
         x = self.diffusion.sample(partial(self._noise, condition), noise, rng)
+        unguided = torch.zeros_like(x[..., 0])
         if not self.four_vector:
-            return self.truth.centre + self.truth.width * x
+            return self.truth.centre + self.truth.width * x, unguided
         pt, eta, phi, energy = (x * self.scale)[..., :4].unbind(-1)
         pt = pt.clamp(min=self.truth.low[0].exp())
         mass = (energy**2 - (pt * eta.clamp(-10, 10).cosh()) ** 2).clamp(min=0).sqrt()
-        return self.truth.coordinates(torch.stack([pt, eta, phi, mass], dim=-1))
+        return self.truth.coordinates(torch.stack([pt, eta, phi, mass], dim=-1)), unguided

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from pyhf_neural.learning.training import batches, mlp, mute, train
-from pyhf_neural.unfold.space import Space
+from pyhf_neural.unfold.objects.space import Space
 
 LARGEST_GAIN = 20.0
 

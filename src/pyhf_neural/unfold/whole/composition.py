@@ -1,0 +1,70 @@
+"""Two things that a truth event says about itself: which process made it, and how many true events its draw stands for."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, softplus
+
+from pyhf_neural.aliases import Array
+from pyhf_neural.learning.training import batches, mlp, train
+from pyhf_neural.unfold.whole.descriptors import ABSENT, Descriptors
+
+BATCH, EPOCHS = 512, 12
+FEWEST_STEPS, MOST_STEPS = 200, 4000
+ROWS_AT_ONCE = 8192
+
+
+class Composition(nn.Module):
+    """Classifiers on an event's descriptors.
+
+    The gain is the ratio of the fiducial truth's density to that of the simulation's own draws. So it is the inverse
+    of the efficiency, times whatever makes up for the posterior's flaws.
+    """
+
+    def __init__(self, descriptors: Descriptors, processes: int) -> None:
+        super().__init__()
+        bins = np.array([len(filling) for filling in descriptors.filling.values()])[descriptors.owners]
+        self.bins = nn.Buffer(torch.tensor(bins, dtype=torch.float32), persistent=False)
+        self.process, self.gain = mlp(len(bins), 96, 64, processes), mlp(len(bins), 48, 32, 1)
+        nn.init.zeros_(self.gain[-1].get_parameter("weight"))
+
+    def _inputs(self, codes: Tensor) -> Tensor:
+        return torch.where(codes == ABSENT, -2.5, 4 * (codes + 0.5) / self.bins - 2)
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.tensor(values, device=self.bins.device)
+
+    def __call__(self, codes: Array) -> tuple[Array, Array]:
+        """For codes of (..., columns): each process's probability, and the gain."""
+        parts = map(self._inputs, self._tensor(codes.reshape(-1, codes.shape[-1])).split(ROWS_AT_ONCE))
+        found = torch.cat([torch.cat([self.process(x).softmax(1), self.gain(x).exp()], 1) for x in parts]).cpu().numpy()
+        found = found.reshape(*codes.shape[:-1], found.shape[-1])
+        return found[..., :-1], found[..., -1]
+
+    @staticmethod
+    def _steps(rows: int) -> int:
+        return min(MOST_STEPS, max(FEWEST_STEPS, EPOCHS * rows // BATCH))
+
+    def learn_processes(self, codes: Array, process: Array, weight: Array, rng: torch.Generator) -> None:
+        draw = batches(rng, BATCH, *map(self._tensor, (codes, process.astype(np.int64), weight / weight.mean())))
+
+        def loss() -> Tensor:
+            codes, process, weight = draw()
+            # Smoothing keeps the loss bounded where weights are negative.
+            odds = self.process(self._inputs(codes))
+            return (weight * cross_entropy(odds, process, reduction="none", label_smoothing=0.002)).mean()
+
+        train(self.process, loss, steps=self._steps(len(codes)), rate=5e-3, decay=0.1, label="Telling processes apart")
+
+    def learn_gain(self, truth: Array, drawn: Array, above: Array, below: Array, rng: torch.Generator) -> None:
+        """Each event's true codes and weight, and the codes and weights of its draws, (events, draws, ...)."""
+        scale = abs(above).mean()
+        draw = batches(rng, BATCH, *map(self._tensor, (truth, drawn, above / scale, below / scale)))
+
+        def loss() -> Tensor:
+            truth, drawn, above, below = draw()
+            pick = torch.randperm(drawn.shape[1], generator=rng, device=drawn.device)[:2]
+            true, found = (self.gain(self._inputs(x))[..., 0].clamp(-8, 8) for x in (truth, drawn[:, pick]))
+            return (above * softplus(-true) + (below[:, pick] * softplus(found)).mean(1)).mean()
+
+        train(self.gain, loss, steps=self._steps(len(truth)), rate=5e-3, decay=0.1, label="Training fakes and misses")
