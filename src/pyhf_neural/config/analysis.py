@@ -109,7 +109,9 @@ class Analysis(Settings):
 
     @property
     def predictions(self) -> dict[str, SampleConfig]:
-        return dict(self.unfolding.predictions) if self.unfolding else {}
+        """Those that are events, and not histograms."""
+        listed = self.unfolding.predictions if self.unfolding else {}
+        return {name: each for name, each in listed.items() if isinstance(each, SampleConfig)}
 
     @property
     def simulations(self) -> dict[str, SampleConfig]:

@@ -8,7 +8,7 @@ from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.config.learned import LearnedSystematic
 from pyhf_neural.export.root import write_histograms
 from pyhf_neural.fitting.inference import Inference
-from pyhf_neural.pipeline import inputs, unfolding, workspaces
+from pyhf_neural.pipeline import predictions, workspaces
 from pyhf_neural.pipeline.learned import Learned, inject
 from pyhf_neural.storage import stamp, write_json
 from pyhf_neural.workspace.files import as_workspace, editable, make_patch, model_patch
@@ -40,11 +40,7 @@ class Likelihood:
             choices = systematic.model_dump(exclude={"alternative", "model", "down", "observables"})
             depends.append([name, choices, [[side.model, side.variations] for side in self.learned[name]]])
         if config and self.spectrum:
-            depends += [config.channel, config.poi, analysis.luminosity_uncertainty]
-            depends += [
-                [name, inputs.simulated(analysis, each), each.normfactor, each.normsys]
-                for name, each in config.predictions.items()
-            ]
+            depends += predictions.depends(analysis, config)
         return depends
 
     def _build(self) -> tuple[Json, list[Json]]:
@@ -60,7 +56,7 @@ class Likelihood:
             else:
                 record += inject(spec, name, systematic, self.learned[name])
         if config and self.spectrum:
-            channel = dict(unfolding.channel(self.analysis, config, self.spectrum, self.learned))
+            channel = dict(predictions.channel(self.analysis, config, self.spectrum, self.learned))
             spec = workspaces.combined(spec, channel, config.poi) if spec else channel
         return dict(Inference(spec, blind=self.blind).workspace if self.blind else as_workspace(spec)), record
 
@@ -87,7 +83,7 @@ def likelihoods(
     analysis: Analysis, learned: dict[str, list[Learned]], base: Json | None, spectrum: Path | None
 ) -> dict[str, Likelihood]:
     """By folder. Regions and a spectrum may share events, so they are fitted apart unless the file combines them."""
-    spectrum = spectrum if analysis.predictions else None
+    spectrum = spectrum if analysis.unfolding and analysis.unfolding.is_fitted else None
     if base and spectrum and analysis.unfolding and not analysis.unfolding.combine:
         return {
             ".": Likelihood(analysis, learned, base, None),

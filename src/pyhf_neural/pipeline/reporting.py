@@ -68,7 +68,7 @@ def write_report(
     report_learned(page, sides)
     page.section("Spectra")
     if spectrum:
-        report_spectrum(page, analysis, spectrum)
+        report_spectrum(page, analysis, spectrum, fits)
     page.section("Fits")
     for place, files in fits.items():
         _fit(page, analysis, place, files)

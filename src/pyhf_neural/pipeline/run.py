@@ -72,7 +72,7 @@ def run(config: PathLike, output: PathLike) -> Run:
             with about(f"Systematic '{name}'"):
                 check_fits(analysis, name, base)
                 learned[name] = [learn(analysis, name, *side, steps) for side in systematic.sides.items()]
-        spectrum = unfolding.measure(analysis, analysis.unfolding, steps) if analysis.unfolding else None
+        spectrum = unfolding.measure(analysis, analysis.unfolding, steps, learned) if analysis.unfolding else None
         fits = {
             place: _fit(each, place, steps) for place, each in likelihoods(analysis, learned, base, spectrum).items()
         }

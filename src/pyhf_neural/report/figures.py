@@ -32,7 +32,7 @@ def output_name(name: str, suffix: str) -> str:
 def plot(result: Any, folder: PathLike | None = None, *, truth: Any = None) -> style.Figures:
     """matplotlib figures by name, also saved as PDF in `folder`. `truth` is a prediction to draw beside a Spectrum."""
     if isinstance(result, Spectrum):
-        figures = spectrum_plots.spectrum(result, None if truth is None else result.fold(truth).truth)
+        figures = spectrum_plots.spectrum(result, truth)
     elif isinstance(result, Variation):
         figures = {"variation": reweight_plots.variation(result)}
     elif isinstance(result, Closure):

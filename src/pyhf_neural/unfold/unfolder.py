@@ -20,9 +20,8 @@ from pyhf_neural.events.sample import Sample, as_sample
 from pyhf_neural.learning.modelfile import load_model, save_model
 from pyhf_neural.learning.training import isolated
 from pyhf_neural.parallel import portable
-from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.unfold.closure import Gap, check_closure
-from pyhf_neural.unfold.measurement import measure
+from pyhf_neural.unfold.measurement import measure, write_unbinned
 from pyhf_neural.unfold.model import Model
 from pyhf_neural.unfold.objects.loading import load_objects, load_version_1
 from pyhf_neural.unfold.objects.training import learn_objects
@@ -191,7 +190,7 @@ class Unfolder:
         unfolder._trained = Trained(model, layout, header["cut"], header["processes"], header["loss"], closure)
         return unfolder
 
-    def _check_selection(self, sample: Sample) -> None:
+    def check_selection(self, sample: Sample) -> None:
         """A sample's own cut is its author's choice. Without one, it must pass the training's, if that is on reco."""
         cut = self._state.cut
         if cut is None or sample.cut or not sample.has([cut]):
@@ -224,7 +223,7 @@ class Unfolder:
         sample, job = self.sample(data), partial(_summary, self.model)
         parts = []
         for each in (sample, *(self.sample(events).scaled(-1) for events in background)):
-            self._check_selection(each)
+            self.check_selection(each)
             parts += self.model.reco.stream(each, job, label="Summarising")
         if not sum(part.count for part in parts):
             raise self.model.reco.nothing_in(sample)
@@ -291,9 +290,8 @@ class Unfolder:
             for name, first in parts[0].items()
         }
 
-    def spectrum(self, data: Any, axes: Any, **options: Any) -> Spectrum:
-        """The unfolded spectrum, with its uncertainties and checks. The options are those of `measure`."""
-        return measure(self, data, axes, **options)
+    spectrum = measure
+    unbinned = write_unbinned
 
 
 def _summary(model: Model, rows: Rows) -> Summary:

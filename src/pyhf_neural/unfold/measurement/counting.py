@@ -1,21 +1,26 @@
-"""What each event adds to each bin of the unfolded spectra. The event is the statistical unit."""
+"""What each event adds to each bin. The event is the statistical unit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.events.jets import Jets
+from pyhf_neural.events.rows import Rows
 from pyhf_neural.parallel import parallel_map
-from pyhf_neural.results.response import Observable
-from pyhf_neural.unfold.model import Conditioning, Draws, Model, uniforms
+from pyhf_neural.unfold.measurement.cells import Binner
 
-BLOCK_DRAWS = 800_000
-KEPT_OBJECTS = 1_000_000
+if TYPE_CHECKING:
+    from pyhf_neural.unfold.model import Model
+    from pyhf_neural.unfold.prior import Prior
+
+# The sizes of blocks, in numbers, which keep each array near 100 MB.
+BLOCK_NUMBERS, KEPT_NUMBERS = 20_000_000, 10_000_000
+BLOCK_ROWS = 20_000
 
 
 def event_blocks(event: Array, size: int) -> list[slice]:
@@ -24,83 +29,140 @@ def event_blocks(event: Array, size: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*starts, len(event)])]
 
 
-def counts(
-    observables: Sequence[Observable], names: Sequence[str], drawn: Draws, jets: Jets, event_weight: Array, seed: int
-) -> sparse.csr_array:
-    """(events, bins), averaged over the draws. Events are numbered from 0, and may have no object."""
-    events, draws = len(event_weight), drawn.values.shape[1]
-    parts = []
-    for observable in observables:
-        if observable.per_event:
-            # Each draw of an event's objects is one replica of it, with the fakes dropped at random.
-            real = uniforms(jets.key, draws, seed + 1) < drawn.purity[:, None]
-            bins = np.concatenate(
-                [
-                    observable.bins(drawn.values[real[:, k], k], names, jets.event[real[:, k]], events)
-                    for k in range(draws)
-                ]
-            )
-            rows, weight = np.tile(np.arange(events), draws), np.tile(event_weight / draws, draws)
-        else:
-            rows, weight = np.repeat(jets.event, draws), (jets.weight[:, None] * drawn.weights).ravel()
-            bins = observable.bins(drawn.values.reshape(-1, len(names)), names, rows, events)
-        inside = bins < observable.size
-        parts.append(sparse.csr_array((weight[inside], (rows[inside], bins[inside])), shape=(events, observable.size)))
-    return sparse.hstack(parts, format="csr")
+def blocks(rows: int) -> Iterator[slice]:
+    return (slice(start, start + BLOCK_ROWS) for start in range(0, rows, BLOCK_ROWS))
 
 
-class Tally(NamedTuple):
-    """Sums over events: the counts, their outer products, the part of those due to the finite number of draws, and
-    the detector-level counts. `kept` holds the rows of every `stride`th event."""
+def grouping(group: Array, weight: Array, count: int | None = None) -> sparse.csr_array:
+    """(groups, rows): the matrix that adds up the weighted rows of each group."""
+    shape = (int(group.max(initial=-1)) + 1 if count is None else count, len(group))
+    return sparse.csr_array((weight.astype(float), (group, np.arange(len(group)))), shape=shape)
 
-    values: Array
-    squares: Array
-    sampling: Array
-    reco: Array
-    kept: sparse.csr_array
-    stride: int
+
+def by_event(event: Array, weight: Array) -> sparse.csr_array:
+    """For rows that are ordered by event."""
+    return grouping(np.cumsum(np.diff(event, prepend=event[:1]) != 0), weight)
+
+
+def block_rows(values: Array, draws: int) -> int:
+    return max(1, min(BLOCK_ROWS, BLOCK_NUMBERS // (draws * values.shape[1])))
+
+
+class Counted(NamedTuple):
+    """For rows of weight 1, (rows, fine cells): their weighted draws, and half the difference between two halves of
+    those. `first` is each row's first draw."""
+
+    draws: sparse.csr_array
+    noise: sparse.csr_array
+    first: Array
 
 
 @dataclass(frozen=True)
 class Counter:
-    """Unfolds with frozen conditioning, which makes the counts linear in the events."""
+    """Unfolds with a frozen prior, which makes the counts linear in the events."""
 
-    model: Model
-    conditioning: Conditioning
-    observables: list[Observable]
-    draws: int
+    model: "Model"
+    prior: "Prior"
+    truth: Binner
+    reco: Binner
 
-    def _block(self, job: tuple[Jets, int, int]) -> Tally:
-        jets, stride, seed = job
-        jets = Jets(jets.values, jets.weight, jets.event - jets.event[0], jets.key)
-        event_weight = jets.weight[np.searchsorted(jets.event, np.arange(jets.event[-1] + 1))]
-        drawn, names = (
-            self.model.draw(jets.values, jets.key, self.conditioning, self.draws, seed),
-            list(self.model.settings.kinds),
-        )
-        first, second = (
-            counts(
-                self.observables,
-                names,
-                Draws(drawn.values[:, half::2], drawn.purity, drawn.gain[:, half::2]),
-                jets,
-                event_weight,
-                seed + half,
-            )
-            for half in (0, 1)
-        )
-        mean, noise = (first + second) / 2, (first - second) / 2
-        measured = Draws(jets.values[:, None], np.ones(len(jets)), np.ones((len(jets), 1)))
-        reco = counts(self.observables, names, measured, jets, event_weight, seed).sum(axis=0)
+    def unfolded(self, values: Array, keys: Array, draws: int, seed: int) -> Counted:
+        drawn = self.model.draw(values, keys, draws, seed, self.prior)
+        weight = self.model.weigh(drawn, self.prior)
+        # Each half of the draws becomes a row of its own.
+        halves = self.truth.counts(drawn.values.reshape(len(values) * draws, -1), weight.reshape(2 * len(values), -1))
+        return Counted(halves[::2] + halves[1::2], halves[::2] - halves[1::2], drawn.values[:, 0].copy())
+
+    def measured(self, values: Array) -> sparse.csr_array:
+        """(rows, reco cells)."""
+        return self.reco.counts(values, np.ones((len(values), 1)))
+
+    def tally(
+        self,
+        events: sparse.csr_array,
+        influence: Array,
+        draws: sparse.csr_array,
+        noise: sparse.csr_array,
+        measured: sparse.csr_array,
+        stride: int,
+    ) -> "Tally":
+        """`events` adds up the rows of each event with their weights."""
+        linear, reco = events @ influence, events @ measured
+        frozen, noise = events @ (draws @ self.truth.binning), events @ (noise @ self.truth.binning)
+        binned, kept = reco @ self.reco.binning, linear[::stride].astype(np.float32)
         return Tally(
-            mean.sum(axis=0), (mean.T @ mean).toarray(), (noise.T @ noise).toarray(), reco, mean[::stride], stride
+            frozen=frozen.sum(axis=0),
+            linear=linear.sum(axis=0),
+            squares=linear.T @ linear,
+            sampling=(noise.T @ noise).toarray(),
+            poisson=(frozen * frozen).sum(axis=0),
+            reco=reco.sum(axis=0),
+            reco_variance=(reco * reco).sum(axis=0),
+            reco_squares=(binned.T @ binned).toarray(),
+            kept=kept,
+            shares=np.full(len(kept), len(linear) / len(kept)),
         )
 
-    def tally(self, jets: Jets, seed: int) -> Tally:
-        stride = -(-len(jets) // KEPT_OBJECTS)
-        jobs = [(jets[rows], stride, seed) for rows in event_blocks(jets.event, max(1, BLOCK_DRAWS // self.draws))]
-        sums, kept = [np.zeros(())] * 4, []
-        for part in parallel_map(self._block, jobs, label="Unfolding"):
-            sums = [total + each for total, each in zip(sums, part[:4], strict=True)]
-            kept.append(part.kept)
-        return Tally(sums[0], sums[1], sums[2], sums[3], sparse.vstack(kept, format="csr"), stride)
+
+class Tally(NamedTuple):
+    """Sums over a sample's events.
+
+    `frozen` adds up the draws in the bins, and `linear` each event's whole influence. `squares` is the covariance of
+    `linear`, of which `sampling` comes from the finite number of draws. `poisson` is the variance of `frozen`. At
+    detector level, `reco` and `reco_variance` are by cell, and `reco_squares` is the covariance of the bins. `kept`
+    holds the influence of a share of the events, and `shares` how many each stands for.
+    """
+
+    frozen: Array
+    linear: Array
+    squares: Array
+    sampling: Array
+    poisson: Array
+    reco: Array
+    reco_variance: Array
+    reco_squares: Array
+    kept: Array
+    shares: Array
+
+
+def summed(tallies: Sequence[Tally]) -> Tally:
+    columns = list(zip(*tallies, strict=True))
+    return Tally(*(np.sum(each, axis=0) for each in columns[:-2]), *map(np.concatenate, columns[-2:]))
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """The influence of an event on the result: its own draws, and its pull on the prior.
+
+        i_e = n_e + D' psi_e
+
+    psi_e is the change of the prior's parameters for one more such event. `gain`, D, is the change of the result
+    with those parameters, (parameters, bins).
+    """
+
+    counter: Counter
+    prior: "Prior"
+    gain: Array
+
+    def influence(self, values: Array, draws: sparse.csr_array) -> Array:
+        """(rows, bins), for rows of weight 1."""
+        result = (draws @ self.counter.truth.binning).toarray()
+        for rows in blocks(len(values)):
+            pull = self.prior.influence(values[rows])
+            result[rows] += pull @ self.gain.astype(pull.dtype)
+        return result
+
+    def _block(self, draws: int, seed: int, stride: int, rows: Rows) -> Tally:
+        counted = self.counter.unfolded(rows.values, rows.key, draws, seed)
+        influence, measured = self.influence(rows.values, counted.draws), self.counter.measured(rows.values)
+        events = by_event(rows.event, rows.weight)
+        return self.counter.tally(events, influence, counted.draws, counted.noise, measured, stride)
+
+    def tally(self, rows: Rows, draws: int, seed: int) -> Tally:
+        stride = -(-len(rows) * self.gain.shape[1] // KEPT_NUMBERS)
+        jobs = [rows[block] for block in event_blocks(rows.event, block_rows(rows.values, draws))]
+        parts = parallel_map(partial(self._block, draws, seed, stride), jobs, label="Unfolding")
+        total = next(parts)
+        for part in parts:
+            total = summed([total, part])
+        return total
