@@ -67,6 +67,7 @@ def test_random_expressions_agree_with_plain_python(seed):
         ("Jet_btag[0] | Jet_btag[1]", [1, 2, 3]),
         # As uproot and cabinetry spell it.
         ("(x > 0) & ~good", [4, 5]),
+        ("flags & ~4", [1, 3, 4, 5]),
         ("~(x > 0) | (flags == 2)", [1, 3, 5]),
         ("not good and x > 0 or nJet == 3", [3, 4, 5]),
         ("(nJet >= 2) & (Jet_pt[:, 1] > 30)", [3, 4]),
@@ -107,8 +108,15 @@ def test_whole_numbers_stay_exact_and_the_rest_is_double():
 
 def test_every_way_of_padding_a_list_gives_the_same_counts():
     padded = ak.pad_none(EVENTS["Jet_pt"], 3, clip=True)
-    for jets in (padded, ak.to_numpy(ak.fill_none(padded, NAN)), EVENTS["Jet_pt"][::-1][::-1]):
-        np.testing.assert_array_equal(evaluate("Sum$(j) + 1000 * Length$(j)", {"j": jets})[2:4], [2105, 3215])
+    frame = np.fromiter(EVENTS["Jet_pt"].tolist(), dtype=object)
+    for jets in (
+        frame,
+        ak.to_numpy(padded),
+        padded,
+        ak.to_numpy(ak.fill_none(padded, NAN)),
+        EVENTS["Jet_pt"][::-1][::-1],
+    ):
+        assert Sample({"j": jets}, weight="Sum$(j) + 1000 * Length$(j)").total() == 8455
         assert passing("j[1] != 25", {"j": jets}) == [3, 4]
 
 
@@ -145,6 +153,8 @@ def test_a_weight_in_a_cut_is_refused(cut):
         ("flags & 4 != 0", "Add brackets"),
         ("2^3^2", "Add brackets"),
         ("(x > 0) ^ (nJet > 0)", "is a power"),
+        ("~flags && x > 0", "Write ! instead"),
+        ("Sum$(~Jet_btag | (Jet_pt > 50)) > 0", "Write ! instead"),
         ("x = 3", "write =="),
         ("(x > 3", "ends too early"),
         ("sqrt(x, 2)", "takes 1 argument"),

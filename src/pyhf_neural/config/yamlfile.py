@@ -24,6 +24,10 @@ class _Loader(yaml.SafeLoader):
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise UserError(f"it is nested more than {MAX_DEPTH} deep.")
+        event = self.peek_event()
+        if (getattr(event, "tag", None) or "").startswith("!"):
+            # YAML would read `cut: ! (x > 0)` as `(x > 0)`.
+            raise UserError(f"line {event.start_mark.line + 1} has a value that starts with '!'. Put it in quotes.")
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -50,12 +54,23 @@ def _check(root: yaml.Node) -> None:
     raise UserError(f"it holds more than {MAX_VALUES} values.")
 
 
+def _syntax_error(error: yaml.MarkedYAMLError) -> UserError:
+    line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+    return UserError(
+        f"{line} is not valid YAML: {error.problem}. Indent with plain spaces, and put a value in quotes if it holds "
+        "': ', or if it holds commas or brackets and stands between braces."
+    )
+
+
 def read_yaml(path: Path) -> Any:
     with reading(path), about(path):
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"it is larger than {MAX_BYTES} bytes.")
         loader = _Loader(path.read_bytes())
-        root = loader.get_single_node()
+        try:
+            root = loader.get_single_node()
+        except yaml.MarkedYAMLError as error:
+            raise _syntax_error(error) from error
         if not isinstance(root, yaml.MappingNode):
             raise UserError("it must hold keys and values, such as 'samples:'.")
         _check(root)

@@ -150,7 +150,9 @@ class Part:
         usual = [text for text in (*generator_weights(), "weight") if can_evaluate([text], available)]
         for text in usual:
             names = expressions.branches(text, available, "")
-            if [each for each in factors if names & expressions.branches_of(each)] == [binder.bind(text)]:
+            reading = [each for each in factors if names & expressions.branches_of(each)]
+            # Delphes' Event.Weight is a list of one, and so may be written without its [0].
+            if reading in ([binder.bind(text)], [binder.bind(text.removesuffix("[0]"))]):
                 return text
         if not factors:
             return "1"

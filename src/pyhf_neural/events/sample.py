@@ -319,8 +319,8 @@ def _cuts(cut: str | None) -> tuple[str, ...]:
 
 
 def _finite(scale: float) -> float:
-    if not math.isfinite(scale):
-        raise UserError(f"A sample's scale must be a finite number, not {scale}.")
+    if isinstance(scale, str) or not math.isfinite(scale):
+        raise UserError(f"A sample's scale must be a finite number, not {scale!r}.")
     return float(scale)
 
 

@@ -9,7 +9,7 @@ import awkward as ak
 import numpy as np
 import pyarrow as pa
 
-from pyhf_neural.errors import UserError
+from pyhf_neural.errors import UserError, reading
 from pyhf_neural.events.expressions.names import without_colons
 from pyhf_neural.events.locations import Location, expand, fingerprint, is_url
 
@@ -54,7 +54,10 @@ def flatten(data: Any, prefix: str = "") -> Columns:
         if isinstance(values, list | tuple):
             values = ak.Array(values)
         elif not isinstance(values, ak.Array | ak.contents.Content | Mapping):
-            values = np.asarray(values)
+            values = values if np.ma.isMaskedArray(values) else np.asarray(values)
+            if values.dtype.kind == "O" and values.ndim == 1 and isinstance(next(iter(values), 0), list | np.ndarray):
+                # A pandas frame holds lists as objects.
+                values = ak.from_iter(values)
         more = flatten(values, column_name(prefix, str(name)))
         if twice := columns.keys() & more.keys():
             raise UserError(f"Two columns would both be called '{min(twice)}'. Rename one.")
@@ -127,7 +130,8 @@ class Arrays(Source):
 
     @classmethod
     def of(cls, data: Any) -> "Arrays":
-        columns = flatten(data)
+        with reading("the arrays"):
+            columns = flatten(data)
         if not columns:
             raise UserError("The arrays have no named columns. Pass them by name, as in {'HT': values}.")
         for name, values in columns.items():

@@ -51,6 +51,10 @@ class Evaluator:
         if not tree.arguments:
             return self._leaf(tree)
         operands = [self(each, _inside(operation, place, context)) for place, each in enumerate(tree.arguments)]
+        if operation in {"&&", "||", "!", "where", "passes", *REDUCTIONS}:
+            for argument, values in zip(tree.arguments[: 1 if operation == "where" else None], operands, strict=False):
+                if _flips_bits(argument) and (values.data < 0).any():
+                    raise UserError("~ flips the bits of a whole number, so ~0 and ~1 are both true. Write ! instead.")
         if operation in REDUCTIONS:
             return lists.reduced(operation, lists.as_lists(operands[0], self.size))
         match operation:
@@ -81,6 +85,10 @@ def _is_stored(tree: Node) -> bool:
     if tree.operation in {"element", "slice", "unpadded"}:
         return all(_is_stored(each) for each in tree.arguments)
     return tree.operation == "branch"
+
+
+def _flips_bits(tree: Node) -> bool:
+    return tree.operation == "~" or (tree.operation in {"&", "|"} and any(map(_flips_bits, tree.arguments)))
 
 
 def _inside(operation: str, place: int, context: Context) -> Context:
