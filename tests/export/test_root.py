@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import uproot
 from helpers import expected
-from pyhf import readxml, writexml
+from pyhf import Workspace, readxml, simplemodels, writexml
 
 import pyhf_neural as pn
+from pyhf_neural.workspace.files import mark_made_up
 
 
 def test_root_histograms_are_the_model_at_one_sigma(small_run):
@@ -53,3 +54,12 @@ def test_a_luminosity_that_the_workspace_keeps_apart_is_included(tmp_path):
         np.testing.assert_allclose(file["SR/signal_rateUp"].values() + file["SR/fakes"].values(), [50.2, 89.4])
         np.testing.assert_allclose(file["SR/signal"].values() + file["SR/fakes"].values(), [43, 75])
         np.testing.assert_allclose(file["SR/signal"].errors(), [18, 9])
+
+
+def test_made_up_data_are_not_called_observed(tmp_path):
+    model = simplemodels.uncorrelated_background([5.0, 9.0], [50.0, 30.0], [3.0, 2.0])
+    workspace = Workspace.build(model, [55, 39, 0, 0])
+    for each, name in ((workspace, "data_obs"), (mark_made_up(workspace, ["singlechannel"]), "data_asimov")):
+        pn.write_histograms(each, tmp_path / f"{name}.root")
+        with uproot.open(tmp_path / f"{name}.root") as file:
+            assert file["singlechannel"].keys(filter_name="data*", cycle=False) == [name]

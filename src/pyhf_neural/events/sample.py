@@ -318,7 +318,7 @@ def _cuts(cut: str | None) -> tuple[str, ...]:
     return (text,) if (text := _text(cut)) else ()
 
 
-def _finite(scale: float) -> float:
+def _finite(scale: Any) -> float:
     if isinstance(scale, str) or not math.isfinite(scale):
         raise UserError(f"A sample's scale must be a finite number, not {scale!r}.")
     return float(scale)

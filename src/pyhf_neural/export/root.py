@@ -10,7 +10,7 @@ from pyhf_neural.aliases import Array, Json, PathLike
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.histograms import as_hist, make_axis
 from pyhf_neural.storage import atomic, file_name
-from pyhf_neural.workspace.files import load_workspace, named
+from pyhf_neural.workspace.files import load_workspace, made_up, named
 
 
 def shifted(sample: Json) -> dict[str, dict[str, Array]]:
@@ -40,7 +40,8 @@ def write_histograms(workspace: Any, path: PathLike, *, edges: Mapping[str, Sequ
     """Write a workspace's templates to a ROOT file, under the names that Combine expects.
 
     The histograms are `channel/sample`, `channel/sample_<parameter>Up` and `Down`, and `channel/data_obs`. They hold
-    numbers of events, with the luminosity included and without any normalisation factor.
+    numbers of events, with the luminosity included and without any normalisation factor. Data that are made up, as
+    in a blinded channel, are called `data_asimov`.
 
     Parameters
     ----------
@@ -62,13 +63,13 @@ def write_histograms(workspace: Any, path: PathLike, *, edges: Mapping[str, Sequ
     array([3., 2.])
     """
     spec, histograms = load_workspace(workspace), {}
-    luminosity = nominal_luminosity(spec)
+    luminosity, invented = nominal_luminosity(spec), made_up(spec)
     for channel in spec["channels"]:
         data = np.array(named(spec["observations"], channel["name"], "observation")["data"], dtype=float)
         axis = make_axis("x", (edges or {}).get(channel["name"], range(len(data) + 1)))
         if len(axis) != len(data):
             raise UserError(f"Channel '{channel['name']}' has {len(data)} bins, and its edges give {len(axis)}.")
-        contents = [("data_obs", data, abs(data))]
+        contents = [("data_asimov" if channel["name"] in invented else "data_obs", data, abs(data))]
         for sample in channel["samples"]:
             nominal, stem = np.array(sample["data"], dtype=float), file_name(sample["name"])
             variance = sum(

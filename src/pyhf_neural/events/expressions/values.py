@@ -109,7 +109,7 @@ def from_column(column: Any) -> Values:
         if column.fields:
             raise UserError(f"it reads whole objects. Name one of their fields, such as {column.fields[0]}.")
         column = ak.to_numpy(column)
-    nothing = marked(np.ma.getmaskarray(column)) if np.ma.isMaskedArray(column) else None
+    nothing = marked(np.ma.getmaskarray(column).ravel()) if np.ma.isMaskedArray(column) else None
     data = np.asarray(column)
     while data.ndim > 1:
         offsets.append(np.arange(len(data) + 1) * data.shape[1])
