@@ -13,7 +13,7 @@ _HOMES = {
     "reweight.reweighter": ["Reweighter"],
     "unfold.unfolder": ["Unfolder"],
     "unfold.objects.smearing": ["smear"],
-    "workspace.files": ["load_workspace", "save_workspace"],
+    "workspace.files": ["load_workspace", "save_workspace", "mark_made_up", "made_up", "SignalPoint"],
     "workspace.build": ["build_workspace"],
     "workspace.modifiers": ["add_variation"],
     "results.prediction": ["Prediction", "Binned", "read_histogram"],
@@ -24,12 +24,14 @@ _HOMES = {
     "workspace.unfolded": ["spectrum_workspace", "add_spectrum"],
     "fitting.optimizer": ["NewtonOptimizer"],
     "fitting.inference": ["Inference", "fit"],
+    "fitting.grid": ["limits"],
     "export.cabinetry": ["cabinetry_router", "to_cabinetry"],
     "export.hepdata": ["write_hepdata"],
     "export.onnx": ["write_onnx"],
     "export.root": ["write_histograms"],
     "export.tables": ["write_factors", "write_unfolded"],
     "report.figures": ["plot"],
+    "pipeline.check": ["check"],
     "pipeline.run": ["run"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}

@@ -101,16 +101,23 @@ def write_json(path: PathLike, content: Any, *, indent: int | None = 1) -> None:
     write_bytes(path, (text + "\n").encode())
 
 
-def read_json(path: PathLike) -> Any:
+def parse_json(raw: bytes, source: object) -> Any:
+    """A repeated key is an error, since JSON readers silently keep the last."""
+
     def unique(pairs: list[tuple[str, Any]]) -> Json:
         content = dict(pairs)
         if len(content) < len(pairs):
             keys = [key for key, _ in pairs]
-            raise UserError(f"{path} repeats the key '{max(keys, key=keys.count)}'.")
+            raise UserError(f"{source} repeats the key '{max(keys, key=keys.count)}'.")
         return content
 
+    with reading(source):
+        return json.loads(raw, object_pairs_hook=unique)
+
+
+def read_json(path: PathLike) -> Any:
     with reading(path):
-        return json.loads(Path(path).read_bytes(), object_pairs_hook=unique)
+        return parse_json(Path(path).read_bytes(), path)
 
 
 def checksum(path: PathLike) -> str:

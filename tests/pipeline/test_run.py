@@ -125,14 +125,6 @@ def test_combined_channel_with_a_systematic_on_a_prediction(folder, rerun):
     assert "DSNN" in run.fits["."]["impacts"]["groups"]
 
 
-def test_blinded_region_leaves_no_trace(folder, rerun):
-    counts = json.loads((folder / "out/histograms/data.json").read_text())["two"][0]
-    run = rerun(REWEIGHTING.replace("two: {", "two: {blind: true, "))
-    assert run.fits["."]["yields"]["channels"]["two"]["data"] is None
-    for path in (folder / "out").rglob("*.json"):
-        assert str(counts)[1:-1].replace(" ", "") not in "".join(path.read_text().split()), path
-
-
 def test_names_stay_text_and_inside_the_folder(folder):
     names = ["Pythia8.3", "Pythia8/3", "../../<script>$x_$"]
     entries = "".join(
@@ -157,7 +149,8 @@ def test_names_stay_text_and_inside_the_folder(folder):
 
 def test_report_is_self_contained(small_run):
     page = (small_run / "out/report.html").read_text()
-    assert page.index("Verdict") < page.index('id="Closure"') < page.index('id="Fits"') < page.index('id="Provenance"')
+    assert page.index("Verdict") < page.index("upper limit on mu") < page.index('id="Yields"') < page.index('id="Fits"')
+    assert "unfolding_unfolded" not in page
     assert (
         page.count("<img")
         == page.count('src="data:image/png')

@@ -1,6 +1,7 @@
 """The command line. It parses, calls and prints; heavy modules load only inside the command that needs them."""
 
 import logging
+import os
 import sys
 
 import click
@@ -26,6 +27,8 @@ class _Messages(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Our matrices are small, and idle BLAS threads spin. This must be set before numpy is loaded.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logger, handler = logging.getLogger("pyhf_neural"), _Messages()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -34,4 +34,12 @@ def run(config: Path, output: Path) -> None:
     click.echo(pyhf_neural.run(config, output))
 
 
-COMMANDS: list[click.Command] = [example, run]
+@click.command()
+@click.argument("config", type=options.INPUT)
+def check(config: Path) -> None:
+    """List the mistakes in an analysis file and the first entries of its inputs."""
+    pyhf_neural.check(config)
+    click.echo(f"No mistake was found in {config}.")
+
+
+COMMANDS: list[click.Command] = [example, check, run]

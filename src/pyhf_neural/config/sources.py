@@ -21,6 +21,11 @@ def _located(name: str | Path, info: ValidationInfo) -> str | Path:
     return name if "://" in str(name) or str(name).startswith(":") else _beside_the_file(Path(name), info)
 
 
+def _both(one: str | None, other: str | None) -> str | None:
+    """`passes` refuses a weight that was written into a cut, which a plain && would lose."""
+    return f"passes({one}) && passes({other})" if one and other else one or other
+
+
 def _a_name(name: str) -> str:
     if FORMULA.search(name):
         raise ValueError(
@@ -93,7 +98,7 @@ class Source(Settings):
             leaf.model_copy(
                 update={key: getattr(leaf, key) or getattr(self, key) for key in INHERITED}
                 | {
-                    "cut": f"({self.cut}) && ({leaf.cut})" if self.cut and leaf.cut else self.cut or leaf.cut,
+                    "cut": _both(self.cut, leaf.cut),
                     "scale": self.scale * leaf.scale,
                 }
             )

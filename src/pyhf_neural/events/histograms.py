@@ -49,7 +49,7 @@ class Binning:
     def selection(self) -> str:
         """A cut that passes exactly the events that lie in a bin."""
         observable, edges = expression_of(self.axis), self.axis.edges
-        cuts = [f"({self.cut or 1})"]
+        cuts = [f"passes({self.cut or 1})"]
         cuts += [] if self.underflow else [f"(({observable}) >= {float(edges[0])!r})"]
         cuts += [] if self.overflow else [f"(({observable}) < {float(edges[-1])!r})"]
         return " && ".join(cuts)

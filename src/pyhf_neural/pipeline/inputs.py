@@ -118,7 +118,7 @@ def _same_events(analysis: Analysis, leaf: Source, change: Change, *, recorded: 
     names = [str(file).rsplit("/", 1)[-1] for file in nominal.files]
     files = [twin for name in names for twin in _renamed(change.files, "{file}", name)]
     total = _sample(analysis, leaf, recorded=recorded).sum_of_weights if leaf.cross_section else None
-    return leaf.model_copy(update={"files": files or list(nominal.files), "sum_of_weights": total})
+    return leaf.model_copy(update={"files": files or nominal.files, "tree": nominal.tree, "sum_of_weights": total})
 
 
 def varied(analysis: Analysis, source: Source, change: Change, *, name: str = "", recorded: bool = False) -> Sample:
@@ -134,6 +134,10 @@ def varied(analysis: Analysis, source: Source, change: Change, *, name: str = ""
         raise UserError("The sample's parts have cuts of their own, which another 'cut' would drop. Use 'branches'.")
     own = {key: getattr(change, key) for key in ("tree", "friends", "cut") if getattr(change, key) is not None}
     sample = _joined(analysis, [leaf.model_copy(update=own) for leaf in leaves], recorded=recorded)
+    if (change.files or change.tree) and not change.weight:
+        usual = _joined(analysis, source.leaves, recorded=recorded).weight
+        if sample.weight != usual:
+            raise UserError(f"The sample is weighted by '{usual}', but {sample} by '{sample.weight}'. Give a 'weight'.")
     for branch in change.branches:
         if branch not in sample.branches:
             raise unknown("branch", branch, sample.branches, str(sample))

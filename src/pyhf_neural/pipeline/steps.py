@@ -23,7 +23,10 @@ LARGE_FILE = 10_000_000
 
 
 class Steps:
-    """A step's receipt is written after its outputs, so an interrupted step never counts as done."""
+    """A step's receipt is written after its outputs, so an interrupted step never counts as done.
+
+    `outputs` has the checksum of each file that the steps so far gave, and `read` the inputs that they depended on.
+    """
 
     def __init__(self, output: OutputFolder) -> None:
         self.output, self.folder = output, output.path
@@ -31,7 +34,7 @@ class Steps:
         self.checksum = cache(self._checksum)
         self.done: dict[str, bool] = {}
         self.read: list[Path] = []
-        self._outputs: set[str] = set()
+        self.outputs: dict[str, str] = {}
 
     def _checksum(self, path: Path) -> str:
         """A large input is summed again only when the file system says that it was touched."""
@@ -78,7 +81,7 @@ class Steps:
             key, outputs = self._key(depends), {self.output.relative(path): checksum(path) for path in produce()}
             write_json(self._receipt(name), {"key": key, "outputs": outputs})
         outputs = read_json(self._receipt(name))["outputs"]
-        self._outputs.update(outputs)
+        self.outputs.update(outputs)
         return [self.folder / relative for relative in outputs]
 
     def file(
@@ -91,7 +94,7 @@ class Steps:
 
     def finish(self) -> None:
         """Remove what earlier versions of the analysis wrote."""
-        self.output.remove_others(self._outputs)
+        self.output.remove_others(set(self.outputs))
         for receipt in set(self.output.records.glob("*.json")) - set(map(self._receipt, self.done)):
             if not any(relative.startswith("models/") for relative in read_json(receipt)["outputs"]):
                 receipt.unlink()

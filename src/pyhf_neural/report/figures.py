@@ -6,20 +6,24 @@ from typing import Any
 from pyhf_neural.aliases import PathLike
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import results
-from pyhf_neural.report import fit_plots, reweight_plots, spectrum_plots, style
+from pyhf_neural.report import fit_plots, limit_plots, region_plots, reweight_plots, spectrum_plots, style
 from pyhf_neural.results.closure import Closure
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.results.variation import Variation
 from pyhf_neural.storage import file_name
 
 _FIT_PLOTS: dict[type, Any] = {
-    results.FitResult: fit_plots.pulls,
+    results.FitResult: lambda fit: fit_plots.pulls(fit) | fit_plots.correlation(fit),
     results.Scan: fit_plots.scan,
-    results.Exclusion: fit_plots.exclusion,
-    results.Significance: fit_plots.significance,
+    results.Exclusion: limit_plots.exclusion,
+    results.Significance: limit_plots.significance,
     results.Ranking: fit_plots.ranking,
     results.Impacts: fit_plots.impacts,
-    results.Yields: fit_plots.yields,
+    results.Yields: region_plots.yields,
+    results.GlobalImpacts: fit_plots.impacts,
+    results.Intervals: fit_plots.intervals,
+    results.Contour: fit_plots.contour,
+    results.Limits: limit_plots.limits,
     results.Toys: fit_plots.toys,
 }
 

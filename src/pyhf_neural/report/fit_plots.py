@@ -1,163 +1,155 @@
-"""Plots of fit results. Each takes the result's JSON."""
-
-from collections import Counter
-from collections.abc import Mapping, Sequence
+"""Plots of a fit's parameters. Each takes the result's JSON."""
 
 import mplhep
 import numpy as np
+from matplotlib.figure import Figure
 
 from pyhf_neural.aliases import Json
-from pyhf_neural.report.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    RED,
-    Figures,
-    band,
-    points,
-    ratio,
-    single,
-    styled,
-    text,
-    with_ratio,
-)
+from pyhf_neural.report.style import BLUE, GREY, ONE_SIGMA, ORANGE, RED, TWO_SIGMA, Figures, single, styled, text
 
-MOST_PULLS, MOST_RANKED = 30, 15
+MOST_PULLS, MOST_RANKED, MOST_CORRELATED = 60, 15, 20
+LONGEST_NAME = 38
 
 
-@styled
-def yields(result: Json, axes: Mapping[str, tuple[str, Sequence[float]]] | None = None) -> Figures:
-    figures, sizes = {}, Counter[str]()
-    for channel in result["channels"].values():
-        sizes.update({sample: sum(values) for sample, values in channel["prefit"]["samples"].items()})
-    colours = {sample: f"C{index}" for index, (sample, _) in enumerate(sizes.most_common())}
-    for name, channel in result["channels"].items():
-        for stage, title in (("prefit", "before the fit"), ("postfit", "after the fit")):
-            total, errors = (np.array(channel[stage][key]) for key in ("total", "uncertainty"))
-            xlabel, edges = (axes or {}).get(name, ("Bin", list(range(len(total) + 1))))
-            samples = {key: each for key, each in channel[stage]["samples"].items() if np.any(each)}
-            # In an unfolded channel, the covariance's parameters take up every residual, which would hide it.
-            carried = np.array(samples.pop("unfolding", 0 * total))
-            unit = "Scaled yield" if "unfolding" in channel[stage]["samples"] else "Events"
-            figures[f"{name} {stage}"], top, bottom = with_ratio(xlabel, unit, "Data / model", f"{name}, {title}")
-            order = [sample for sample in colours if sample in samples]
-            if unit != "Events":
-                total, errors = total - carried, np.array(channel["prefit"]["uncertainty"])
-                carried = np.array(channel["prefit"]["samples"]["unfolding"])
-            mplhep.histplot(
-                [samples[key] for key in order],
-                np.array(edges),
-                stack=True,
-                histtype="fill",
-                color=[colours[key] for key in order],
-                label=[text(key, 25) for key in order],
-                ax=top,
-            )
-            band(top, edges, total, errors, color="black", alpha=0.2, label="uncertainty")
-            band(bottom, edges, np.ones(len(total)), ratio(errors, total))
-            if channel["data"] is not None:
-                data, spread = np.array(channel["data"]) - carried, np.sqrt(channel["data"])
-                points(top, edges, data, spread, label="data")
-                points(bottom, edges, ratio(data, total), ratio(spread, total))
-            top.set(xlabel="", ylim=(0, 1.3 * top.get_ylim()[1]))
-            top.legend(ncols=2 + (len(order) > 6))
-    return figures
+def titled(title: str, result: Json) -> str:
+    return f"{title}, expected" if result["kind"] == "expected" else title
+
+
+def pull_rows(fit: Json) -> dict[str, tuple[float, float | None]]:
+    """Pulls and constraints by name. Per-bin parameters and the unfolding's are each folded into their largest pull."""
+    per_bin, rows = set(fit["per_bin"]), {}
+    folded: dict[str, list[float]] = {}
+    for name, pull in sorted(fit["pulls"].items(), key=lambda item: item[0].lower()):
+        if name.startswith("unfolding_"):
+            folded.setdefault("Unfolding", []).append(pull["value"])
+        elif name in per_bin or name.startswith("staterror_"):
+            folded.setdefault("MC statistics", []).append(pull["value"])
+        else:
+            rows[name] = pull["value"], pull["uncertainty"]
+    return rows | {f"{group} (largest of {len(each)})": (max(each, key=abs), None) for group, each in folded.items()}
 
 
 @styled
 def pulls(result: Json) -> Figures:
-    def interest(name: str) -> float:
-        return abs(result["pulls"][name]["value"]) + 1 - result["pulls"][name]["uncertainty"]
-
-    names = sorted(sorted(result["pulls"], key=interest)[-MOST_PULLS:], key=str.lower, reverse=True)
+    rows = pull_rows(result)
+    # The most pulled and the most constrained, where not all fit.
+    shown = sorted(rows, key=lambda name: (rows[name][1] or 0) - abs(rows[name][0]))[:MOST_PULLS]
+    names = [name for name in reversed(rows) if name in shown]
     if not names:
         return {}
-    figure, axes = single(1.2 + 0.19 * len(names))
-    for reach, colour in ((2, "#ffdf7f"), (1, "#85d1fb")):
+    figure, axes = single(1.3 + 0.19 * len(names))
+    for reach, colour in ((2, TWO_SIGMA), (1, ONE_SIGMA)):
         axes.axvspan(-reach, reach, color=colour)
-    values, errors = ([result["pulls"][name][key] for name in names] for key in ("value", "uncertainty"))
+    axes.axvline(0, color="black", linestyle=":", linewidth=0.6)
+    values, errors = [rows[name][0] for name in names], [rows[name][1] or 0 for name in names]
     axes.errorbar(values, range(len(names)), xerr=errors, fmt="ko", markersize=3, linewidth=1)
-    axes.set_yticks(range(len(names)), [text(name, 38) for name in names])
-    title = "Pulls" + (f": {len(names)} of {len(result['pulls'])}" if len(names) < len(result["pulls"]) else "")
-    axes.set(xlabel="(fitted - nominal) / width", title=title, ylim=(-1, len(names)))
+    axes.set_yticks(range(len(names)), [text(name, LONGEST_NAME) for name in names])
+    title = "Pulls" + (f": {len(names)} of {len(rows)}" if len(names) < len(rows) else "")
+    limit = max(3, *(0.3 + abs(value) + error for value, error in zip(values, errors, strict=True)))
+    axes.set(
+        xlabel="(fitted - nominal) / width", title=titled(title, result), ylim=(-1, len(names)), xlim=(-limit, limit)
+    )
     return {"pulls": figure}
 
 
 @styled
-def ranking(result: Json) -> Figures:
-    rows = result["rows"][:MOST_RANKED][::-1]
-    if not rows:
+def correlation(result: Json) -> Figures:
+    """The POI, and the parameters with the largest correlations."""
+    names, matrix = result["correlation"]["names"], np.array(result["correlation"]["matrix"])
+    real = [i for i, name in enumerate(names) if not name.startswith(("unfolding_", "staterror_"))]
+    if len(real) < 2:
         return {}
-    figure, axes = single(1.8 + 0.25 * len(rows))
-    for side, (label, colour) in enumerate((("down", ORANGE), ("up", BLUE))):
-        axes.barh(
-            range(len(rows)),
-            [row["prefit"][side] for row in rows],
-            fill=False,
-            edgecolor=colour,
-            label=f"pre-fit {label}",
-        )
-        axes.barh(range(len(rows)), [row["postfit"][side] for row in rows], color=colour, label=f"post-fit {label}")
-    axes.set_yticks(range(len(rows)), [text(row["parameter"], 38) for row in rows])
-    axes.set(xlabel=f"Shift of {text(result['poi'])}", title="Ranking")
+    strength = abs(matrix - np.eye(len(names)))[:, real].max(axis=1)
+    chosen = sorted(real, key=lambda i: (names[i] != result["poi"], -strength[i]))[:MOST_CORRELATED]
+    chosen.sort(key=lambda i: (names[i] != result["poi"], names[i].lower()))
+    figure = Figure(figsize=(3.2 + 0.3 * len(chosen), 2.2 + 0.3 * len(chosen)), layout="constrained")
+    axes, block = figure.subplots(), matrix[np.ix_(chosen, chosen)]
+    figure.colorbar(axes.imshow(100 * block, vmin=-100, vmax=100, cmap="RdBu_r"), shrink=0.7)
+    for row, column in np.argwhere(abs(block) >= 0.1):
+        colour = "white" if abs(block[row, column]) > 0.6 else "black"
+        axes.text(column, row, f"{100 * block[row, column]:.0f}", ha="center", va="center", size=7, color=colour)
+    labels = [text(names[i], 26) for i in chosen]
+    axes.set_xticks(range(len(chosen)), labels, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(chosen)), labels)
+    axes.tick_params(length=0)
+    part = f", {len(chosen)} of {len(real)} parameters" * (len(chosen) < len(real))
+    axes.set_title(titled(f"Correlations in %{part}", result))
+    return {"correlation": figure}
+
+
+@styled
+def ranking(result: Json) -> Figures:
+    rows = [(max(map(abs, row["postfit"])), row["parameter"], row) for row in result["rows"]]
+    rows += [(group["impact"], f"{group['group']} (all {group['parameters']})", None) for group in result["folded"]]
+    shown = sorted(rows, key=lambda row: -row[0])[:MOST_RANKED][::-1]
+    if not shown:
+        return {}
+    figure, axes = single(2.1 + 0.25 * len(shown))
+    single_rows = {place: row for place, (_, _, row) in enumerate(shown) if row}
+    for side, (name, colour) in enumerate((("-1 sigma", ORANGE), ("+1 sigma", BLUE))):
+        before, after = ([row[stage][side] for row in single_rows.values()] for stage in ("prefit", "postfit"))
+        axes.barh(list(single_rows), before, fill=False, edgecolor=colour, label=f"{name}, pre-fit")
+        axes.barh(list(single_rows), after, color=colour, alpha=0.8, label=f"{name}, post-fit")
+    if groups := {place: size for place, (size, _, row) in enumerate(shown) if row is None}:
+        sizes = np.array(list(groups.values()))
+        axes.barh(list(groups), 2 * sizes, left=-sizes, color=GREY, label="group, in quadrature")
+    axes.axvline(0, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(shown)), [text(name, LONGEST_NAME) for _, name, _ in shown])
+    title = "Ranking" + f": {len(shown)} of {len(rows)}" * (len(shown) < len(rows))
+    axes.set(xlabel=f"Shift of {text(result['poi'])}", title=titled(title, result))
     axes.use_sticky_edges = False
-    figure.legend(ncols=4, loc="outside lower center", columnspacing=1)
+    figure.legend(ncols=3, loc="outside lower center", columnspacing=1)
     return {"ranking": figure}
 
 
 @styled
 def scan(result: Json) -> Figures:
     figure, axes = single()
-    axes.plot(result["values"], result["delta_twice_nll"], color=BLUE)
+    axes.plot(result["values"], np.array(result["delta_twice_nll"], dtype=float), color=BLUE)
     axes.axvspan(*result["interval"], color=GREY, alpha=0.25, label=f"{result['confidence']:.1%} interval")
-    axes.set(xlabel=text(result["parameter"]), ylabel="Rise of twice_nll", title="Profile likelihood", ylim=(0, None))
+    axes.set(xlabel=text(result["parameter"]), ylabel=r"$-2\,\Delta \ln L$", ylim=(0, None))
+    axes.set_title(titled("Profile likelihood", result))
     axes.legend(loc="upper center")
     return {"scan": figure}
+
+
+@styled
+def intervals(result: Json) -> Figures:
+    rows = result["rows"][::-1]
+    figure, axes = single(1.7 + 0.35 * len(rows))
+    for key, colour, width in (("total", "black", 1), ("statistical", BLUE, 4)):
+        errors = abs(np.array([row["errors"][key] for row in rows]).T)
+        best = [row["best"] for row in rows]
+        axes.errorbar(best, range(len(rows)), xerr=errors, fmt="ko", ecolor=colour, elinewidth=width, label=key)
+    axes.set_yticks(range(len(rows)), [text(row["parameter"], LONGEST_NAME) for row in rows])
+    axes.set(title=titled(f"{result['confidence']:.1%} intervals", result), ylim=(-0.7, len(rows) - 0.3))
+    figure.legend(ncols=2, loc="outside lower center")
+    return {"intervals": figure}
+
+
+@styled
+def contour(result: Json) -> Figures:
+    figure, axes = single()
+    for index, (confidence, lines) in enumerate(zip(result["confidences"], result["lines"], strict=True)):
+        for number, line in enumerate(lines):
+            axes.plot(*np.transpose(line), color=f"C{index}", label=None if number else f"{confidence:.1%}")
+    axes.plot(*result["best"], "k+", markersize=9, label="Best fit")
+    x, y = map(text, result["parameters"])
+    axes.set(xlabel=x, ylabel=y, title=titled("Profile likelihood contours", result))
+    axes.legend()
+    return {"contour": figure}
 
 
 @styled
 def impacts(result: Json) -> Figures:
     groups = ({"total": result["total"]} | result["groups"]).items()
     figure, axes = single(1.3 + 0.35 * len(groups))
-    bars = axes.barh([text(name, 38) for name, _ in groups], [size for _, size in groups], color=BLUE)
-    axes.bar_label(bars, fmt="%.3g", padding=3, size=9)
-    axes.set(
-        xlabel=f"Uncertainty on {text(result['poi'])}", title="Impacts by group", xlim=(0, 1.25 * result["total"] or 1)
-    )
+    bars = axes.barh([text(name, LONGEST_NAME) for name, _ in groups], [size for _, size in groups], color=BLUE)
+    axes.bar_label(bars, fmt="%.2g", padding=3, size=9)
+    axes.set(xlabel=f"Uncertainty on {text(result['poi'])}", title=titled("Impacts by group", result))
+    axes.set_xlim(0, 1.25 * max(size for _, size in groups) or 1)
     axes.invert_yaxis()
     return {"impacts": figure}
-
-
-@styled
-def exclusion(result: Json) -> Figures:
-    figure, axes = single()
-    if (curve := result["scan"]) is None:
-        axes.barh(
-            ["observed", "-2 sigma", "-1 sigma", "median", "+1 sigma", "+2 sigma"],
-            [result["observed"], *result["expected"]],
-            color=BLUE,
-        )
-        axes.set(xlabel="CLs", title=text(result["title"]))
-        return {"cls": figure}
-    expected = np.array(curve["expected"]).T
-    for index, colour in ((0, "#85d1fb"), (1, "#ffdf7f")):
-        axes.fill_between(
-            curve["values"], expected[index], expected[4 - index], color=colour, label=f"{2 - index} sigma"
-        )
-    axes.plot(curve["values"], expected[2], "k--", label="expected")
-    axes.plot(curve["values"], curve["observed"], "k-", label="observed")
-    axes.axhline(curve["level"], color=RED)
-    axes.set(xlabel=text(curve["poi"]), ylabel="CLs", title=text(result["title"]), ylim=(0, 1))
-    axes.legend()
-    return {"limit": figure}
-
-
-@styled
-def significance(result: Json) -> Figures:
-    figure, axes = single(2)
-    axes.barh(["expected", "observed"], [result["expected"], result["observed"]], color=BLUE)
-    axes.set(xlabel="Significance [sigma]")
-    return {"significance": figure}
 
 
 @styled
@@ -166,6 +158,6 @@ def toys(result: Json) -> Figures:
     pull, x = (np.array(result["values"]) - result["true"]) / result["uncertainties"], np.linspace(-4, 4, 200)
     mplhep.histplot(*np.histogram(pull.clip(-4, 4), 24, (-4, 4)), yerr=False, label="toys", ax=axes)
     axes.plot(x, len(pull) / 3 * np.exp(-x * x / 2) / np.sqrt(2 * np.pi), color=RED, label="unit Gaussian")
-    axes.set(xlabel=f"Pull of {text(result['poi'])}", ylabel="Toys")
+    axes.set(xlabel=f"Pull of {text(result['poi'])}, with under- and overflow", ylabel="Toys")
     axes.legend()
     return {"toys": figure}

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
 from matplotlib.rcsetup import cycler
+from matplotlib.ticker import LogLocator, NullLocator
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.storage import atomic
@@ -79,6 +80,14 @@ def with_ratio(xlabel: str, ylabel: str, ratio_label: str, title: str) -> tuple[
     bottom.set(xlabel=text(xlabel), ylabel=ratio_label)
     bottom.axhline(1, color="black", linewidth=0.6)
     return figure, top, bottom
+
+
+def log_axis(axes: Any, low: float, high: float) -> None:
+    """Plain numbers, at 1, 2 and 5 if the range is short. Minor ticks would double the time to draw a plot."""
+    axes.set(yscale="log", ylim=(low, high))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_locator(NullLocator())
 
 
 def ratio(a: Any, b: Any) -> Array:

@@ -1,0 +1,54 @@
+"""A fit's main results in words, for the terminal and the top of the report."""
+
+from typing import NamedTuple
+
+from pyhf_neural.aliases import Json
+from pyhf_neural.display import PlusMinus, decimals
+from pyhf_neural.results.spectrum import Spectrum
+
+
+class Headline(NamedTuple):
+    """`data` says whether the value is observed or expected."""
+
+    result: str
+    value: str
+    data: str
+
+
+def _offsets(offsets: list[float], places: int) -> str:
+    down, up = (f"{abs(each):.{places}f}" for each in offsets)
+    return f"± {up}" if down == up else f"+{up} -{down}"
+
+
+def _estimate(scan: Json) -> str:
+    errors = scan["errors"]
+    places = decimals(max(map(abs, errors["total"])))
+    total, statistical, systematic = (_offsets(errors[key], places) for key in ("total", "statistical", "systematic"))
+    bound = ", limited by its bound" * any(scan["at_bound"])
+    return f"{round(scan['best'], places) + 0.0:.{places}f} {total} (stat. {statistical}, syst. {systematic}){bound}"
+
+
+def fiducial(total: Spectrum) -> Headline:
+    value, statistical, systematic = total.values[0], total.statistical[0], total.systematic[0]
+    places = decimals(total.uncertainties[0])
+    text = f"{PlusMinus(value, total.uncertainties[0])} (stat. ± {statistical:.{places}f}, syst. ± {systematic:.{places}f})"
+    name = "Fiducial cross-section" if total.is_cross_section else "Fiducial yield"
+    return Headline(name, f"{text} {total.unit()}".strip(), "observed")
+
+
+def summary(files: Json) -> list[Headline]:
+    poi, rows = files["fit"]["poi"], []
+    if scan := files.get("scan"):
+        rows.append(Headline(poi, _estimate(scan), scan["kind"]))
+        if learned := files["impacts"]["groups"].get("DSNN"):
+            rows.append(Headline("Uncertainty from learned systematics", f"{learned:.2g}", scan["kind"]))
+    if limit := files.get("limit"):
+        title, (_, low, median, high, _) = f"95% CL upper limit on {poi}", limit["expected"]
+        rows += [] if limit["observed"] is None else [Headline(title, f"{limit['observed']:.3g}", "observed")]
+        band = "" if None in (low, high) else f" (68% of experiments: {low:.3g} to {high:.3g})"
+        rows.append(Headline(title, f"{median:.3g}{band}", f"expected if {poi} = 0"))
+    if significance := files.get("significance"):
+        for key, data in (("observed", "observed"), ("expected", f"expected if {poi} = 1")):
+            if significance[key] is not None:
+                rows.append(Headline("Significance", f"{significance[key]:.2f} sigma", data))
+    return rows
