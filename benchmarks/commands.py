@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import awkward as ak
 import common
@@ -38,7 +39,15 @@ FITS = ("fit", "scan", "cls", "limit", "significance", "ranking", "impacts", "yi
 # Linux counts a child's memory from its parent's, so the measuring parent must be a small process.
 MEASURE = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: float
+    less_imports: float
+    cpu: float
 
 
 def measured(line, folder):
@@ -54,7 +63,8 @@ def measured(line, folder):
         sys.exit(done.stderr[-2000:])
     seconds = time.perf_counter() - start
     imports = sum(map(int, re.findall(r"^import time: +(\d+)", done.stderr, re.MULTILINE))) / 1e6
-    return seconds, int(done.stdout.split()[-1]) / 1e6, seconds - imports
+    cpu, kilobytes = map(float, done.stdout.split()[-2:])
+    return Cost(seconds, kilobytes / 1e6, seconds - imports, cpu)
 
 
 def _inputs(folder, scale, options=""):
@@ -88,7 +98,7 @@ def table():
         with tempfile.TemporaryDirectory() as folder:
             _inputs(Path(folder), scale)
             for name, arguments in lines.items():
-                seconds, memory, call = measured(f"{name.split(',')[0]} {arguments}", folder)
+                seconds, memory, call, _ = measured(f"{name.split(',')[0]} {arguments}", folder)
                 rows[name] |= {f"{scale}x s": seconds, f"{scale}x less imports": call, f"{scale}x GB": memory}
     show("1x: 3,000 + 3,000 events, 10,000 jets, 20 bins with 29 parameters", list(rows.values()))
 
@@ -115,7 +125,7 @@ def streaming():
                 ) as writer:
                     for _ in range(millions):
                         writer.write_table(table)
-                seconds, memory, _ = measured(
+                seconds, memory, *_ = measured(
                     f"{kind} apply {kind}er big.parquet -o out.parquet" + " --draws 1" * (kind == "unfold"), folder
                 )
                 rows.append(
