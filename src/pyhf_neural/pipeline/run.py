@@ -19,10 +19,10 @@ from pyhf_neural.pipeline.fits import fit_likelihood
 from pyhf_neural.pipeline.folder import output_folder
 from pyhf_neural.pipeline.learned import check_fits, learn
 from pyhf_neural.pipeline.likelihoods import likelihoods
+from pyhf_neural.pipeline.predictions import published
 from pyhf_neural.pipeline.regions import fill_regions
 from pyhf_neural.pipeline.steps import Steps
 from pyhf_neural.pipeline.summary import fiducial, summary
-from pyhf_neural.pipeline.predictions import published
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.storage import protecting
 

@@ -31,9 +31,9 @@ def _estimate(scan: Json) -> str:
 def fiducial(total: Spectrum) -> Headline:
     value, statistical, systematic = total.values[0], total.statistical[0], total.systematic[0]
     places = decimals(total.uncertainties[0])
-    text = f"{PlusMinus(value, total.uncertainties[0])} (stat. ± {statistical:.{places}f}, syst. ± {systematic:.{places}f})"
+    parts = f"stat. ± {statistical:.{places}f}, syst. ± {systematic:.{places}f}"
     name = "Fiducial cross-section" if total.is_cross_section else "Fiducial yield"
-    return Headline(name, f"{text} {total.unit()}".strip(), "observed")
+    return Headline(name, f"{PlusMinus(value, total.uncertainties[0])} ({parts}) {total.unit()}".strip(), "observed")
 
 
 def summary(files: Json) -> list[Headline]:

@@ -8,6 +8,7 @@ from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import results
 from pyhf_neural.report import fit_plots, limit_plots, region_plots, reweight_plots, spectrum_plots, style
 from pyhf_neural.results.closure import Closure
+from pyhf_neural.results.grid import GridResult
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.results.variation import Variation
 from pyhf_neural.storage import file_name
@@ -37,6 +38,8 @@ def plot(result: Any, folder: PathLike | None = None, *, truth: Any = None) -> s
     """matplotlib figures by name, also saved as PDF in `folder`. `truth` is a prediction to draw beside a Spectrum."""
     if isinstance(result, Spectrum):
         figures = spectrum_plots.spectrum(result, truth)
+    elif isinstance(result, GridResult):
+        figures = {"profile": spectrum_plots.profile(result.to_json())}
     elif isinstance(result, Variation):
         figures = {"variation": reweight_plots.variation(result)}
     elif isinstance(result, Closure):
