@@ -210,7 +210,7 @@ def minimise(
     Fits that are `walking` start close to their minima, and stay in their valleys. With a `spare` start for each fit,
     both are tried.
     """
-    with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         if spare is None:
             best = nearest_minima(likelihood, x, low, high, tolerance, walking)
         else:

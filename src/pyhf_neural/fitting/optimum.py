@@ -138,7 +138,7 @@ class Optimum:
         problem, indices = self.problem, np.broadcast_to(indices, values.shape)
         likelihood, (low, high) = problem.likelihood(data, len(values)), problem.bounds(indices, values)
         found = Minima.unfinished(within(self.x, low, high))
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             for rows in minimiser.light_batches(likelihood, len(values)) if self._inner else ():
                 assert self._inner is not None
                 pinned = Pinned.of(self._inner, indices[rows])

@@ -123,7 +123,7 @@ class Problem:
     def _keep_positive(self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array) -> None:
         """Put a wall in each empty bin whose yield went negative, and refit, until there is none."""
         counts, rows = likelihood.counts.copy(), np.flatnonzero(np.isfinite(found.deviance))
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             while len(rows):
                 parts = minimiser.light_batches(likelihood, len(rows))
                 means = np.concatenate([likelihood.take(rows[part]).at(found.x[rows[part]]).means for part in parts])
