@@ -35,7 +35,7 @@ FACTORS = {
 }
 BRANCHES = {
     "jet_scale": ("mass", "mass_jes_{}", SAMPLES),
-    "jet_resolution": ("mass", "mass_jer", ["ttbar", "W+jets"]),
+    "jet_resolution": ("mass", "mass_jer", ["ttbar"]),
     "MET_soft_term": ("met", "met_soft_{}", SAMPLES),
     "lepton_scale": ("lepton_pt", "lepton_pt_scale_{}", SAMPLES),
 }

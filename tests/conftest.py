@@ -82,7 +82,8 @@ def cli(capsys):
     def call(*arguments, code=0):
         with pytest.raises(SystemExit) as stopped:
             main([str(argument) for argument in arguments])
-        printed = "".join(capsys.readouterr())
+        out, messages = capsys.readouterr()
+        printed = messages + out
         assert stopped.value.code == code, printed
         return printed
 

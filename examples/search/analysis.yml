@@ -58,7 +58,7 @@ systematics:
   W_scale: {samples: W+jets, up: {weight: genWeight * w_scale_up}, down: {weight: genWeight * w_scale_down}}
   # Other branches, which move events between bins and regions.
   jet_scale: {up: {branches: {mass: mass_jes_up}}, down: {branches: {mass: mass_jes_down}}}
-  jet_resolution: {up: {branches: {mass: mass_jer}}, smooth: true, samples: [ttbar, W+jets]}
+  jet_resolution: {up: {branches: {mass: mass_jer}}, smooth: true, samples: ttbar}
   MET_soft_term: {up: {branches: {met: met_soft_up}}, down: {branches: {met: met_soft_down}}}
   lepton_scale: {up: {branches: {lepton_pt: lepton_pt_scale_up}}, down: {branches: {lepton_pt: lepton_pt_scale_down}}}
   # Other trees and other files.
