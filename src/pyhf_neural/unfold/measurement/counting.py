@@ -34,9 +34,9 @@ def blocks(rows: int) -> Iterator[slice]:
 
 
 def grouping(group: Array, weight: Array, count: int | None = None) -> sparse.csr_array:
-    """(groups, rows): the matrix that adds up the weighted rows of each group."""
-    shape = (int(group.max(initial=-1)) + 1 if count is None else count, len(group))
-    return sparse.csr_array((weight.astype(float), (group, np.arange(len(group)))), shape=shape)
+    """(groups, rows): the matrix that adds up the weighted rows of each group. A group of -1 is none."""
+    shape, rows = (int(group.max(initial=-1)) + 1 if count is None else count, len(group)), np.flatnonzero(group >= 0)
+    return sparse.csr_array((weight[rows].astype(float), (group[rows], rows)), shape=shape)
 
 
 def by_event(event: Array, weight: Array) -> sparse.csr_array:
@@ -50,11 +50,12 @@ def block_rows(values: Array, draws: int) -> int:
 
 class Counted(NamedTuple):
     """For rows of weight 1, (rows, fine cells): their weighted draws, and half the difference between two halves of
-    those. `first` is each row's first draw."""
+    those. `first` is each row's first fiducial draw, if it `has_one`."""
 
     draws: sparse.csr_array
     noise: sparse.csr_array
     first: Array
+    has_one: Array
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Counter:
         weight = self.model.weigh(drawn, self.prior)
         # Each half of the draws becomes a row of its own.
         halves = self.truth.counts(drawn.values.reshape(len(values) * draws, -1), weight.reshape(2 * len(values), -1))
-        return Counted(halves[::2] + halves[1::2], halves[::2] - halves[1::2], drawn.values[:, 0].copy())
+        first = drawn.values[np.arange(len(values)), drawn.passes.argmax(axis=1)]
+        return Counted(halves[::2] + halves[1::2], halves[::2] - halves[1::2], first, drawn.passes.any(axis=1))
 
     def measured(self, values: Array) -> sparse.csr_array:
         """(rows, reco cells)."""

@@ -72,7 +72,8 @@ class Thinned:
 class Reference:
     """For each row of `thinned`, with a weight of 1: its draws and its truth by fine cell, and its reco by reco cell.
 
-    `stand_in` is the row's truth, or for a fake its first draw, which says in which cell of A it counts.
+    `cells` has each row's cell of A, for each observable. A fake counts where its first fiducial draw lies, and has
+    a cell of -1 without one. A user's function thus never sees an event outside the fiducial region.
     """
 
     counter: Counter
@@ -80,7 +81,7 @@ class Reference:
     draws: sparse.csr_array
     true: sparse.csr_array
     measured: sparse.csr_array
-    stand_in: Array
+    cells: Array
 
     @classmethod
     def of(cls, counter: Counter, thinned: Thinned, draws: int, seed: int) -> Self:
@@ -92,24 +93,22 @@ class Reference:
         spread, stand_in = grouping(seen, np.ones(len(seen)), len(table)), table.truth.copy()
         fake = ~table.passes_truth[seen]
         stand_in[seen[fake]] = np.concatenate([counted.first for counted, _ in parts])[fake]
+        placed, cells = table.passes_truth.copy(), np.full((len(table), len(counter.truth.cells)), -1, np.int32)
+        placed[seen] |= np.concatenate([counted.has_one for counted, _ in parts])
+        cells[placed] = np.column_stack(counter.truth.index(stand_in[placed], classes=True))
         return cls(
             counter,
             thinned,
             draws=spread @ sparse.vstack([counted.draws for counted, _ in parts], format="csr"),
             true=counter.truth.counts(table.truth, table.passes_truth[:, None]),
             measured=spread @ sparse.vstack([measured for _, measured in parts], format="csr"),
-            stand_in=stand_in,
+            cells=cells,
         )
 
     @cached_property
     def missing(self) -> sparse.csr_array:
         """(rows, bins): what a row's draws lack to give its truth."""
         return (self.true - self.draws) @ self.counter.truth.binning
-
-    @cached_property
-    def cells(self) -> list[Array]:
-        """For each observable, each row's truth cell, with its class."""
-        return self.counter.truth.index(self.stand_in, classes=True)
 
     def estimator(self, prior: "Prior", weights: Array) -> Estimator:
         """D = sum over rows of w (t - n) dlog(w)/dtheta."""
@@ -129,7 +128,7 @@ class Reference:
         chance = np.minimum(rows_per_process * thinned.boost / sizes, 1)
         rows = np.flatnonzero(np.random.default_rng(seed).random(table.event[-1] + 1)[table.event] < chance)
         thinned = Thinned(table[rows], thinned.rows[rows], (thinned.boost / chance)[rows])
-        parts = (each[rows] for each in (self.draws, self.true, self.measured, self.stand_in))
+        parts = (each[rows] for each in (self.draws, self.true, self.measured, self.cells))
         return Reference(self.counter, thinned, *parts)
 
 
@@ -197,7 +196,7 @@ class Weighted:
         """Each row's cells, side by side, and the matrix that takes those to the bins."""
         cells = [
             grouping(cell, self.table.passes_truth, response.truth.size).T
-            for cell, response in zip(self.reference.cells, self.responses, strict=True)
+            for cell, response in zip(self.reference.cells.T, self.responses, strict=True)
         ]
         matrices = [sparse.csr_array(each.matrix.reshape(len(each.matrix), -1).T) for each in self.responses]
         return sparse.hstack(cells, format="csr"), sparse.block_diag(matrices, format="csr")
@@ -207,12 +206,15 @@ class Weighted:
         """A is the mean influence of what comes from each truth cell, fakes included, per true row there."""
         binner, true, found = self.reference.counter.truth, self.weights * self.table.passes_truth, []
         for observable, cells, part, cell in zip(
-            binner.observables, binner.cells, binner.parts, self.reference.cells, strict=True
+            binner.observables, binner.cells, binner.parts, self.reference.cells.T, strict=True
         ):
             size = prod(cells.shape)
             unfolded = (grouping(cell, self.weights, size) @ self.influence[:, part]).T.reshape(-1, *cells.shape)
-            truth, squares = (np.bincount(cell, each, size).reshape(cells.shape) for each in (true, true**2))
+            truth, squares = (grouping(cell, each, size).sum(axis=1).reshape(cells.shape) for each in (true, true**2))
             matrix = _per_true_row(unfolded, truth, squares, cells.membership(observable))
+            # Fakes with no cell, or with no true row in theirs, scale with the total.
+            left = self.weights @ self.influence[:, part] - np.einsum("bfc,fc->b", matrix, truth)
+            matrix += left[:, None, None] / truth.sum()
             found.append(Response(observable, cells, matrix, truth))
         return found
 
@@ -231,14 +233,11 @@ class Weighted:
 
 
 def _per_true_row(unfolded: Array, truth: Array, squares: Array, membership: Array) -> Array:
-    """(bins, fine cells, classes), such that A times `truth` is the sum of `unfolded`."""
+    """(bins, fine cells, classes), `unfolded` over `truth`, with what sparse and empty cells need."""
     total, in_bin = truth.sum(axis=1), membership @ truth.sum(axis=1)
     filled = np.where(total > 0, total, np.inf)
     # A cell without simulation takes the mean of its bin.
     of_bin = (unfolded.sum(axis=2) * (total > 0)) @ membership.T / np.where(in_bin > 0, in_bin, np.inf)
     pooled = np.where(total > 0, unfolded.sum(axis=2) / filled, of_bin @ membership)[..., None]
     few = np.where(total > 0, LEANING * squares.sum(axis=1) / filled, 1)[:, None]
-    matrix = (unfolded * (total > 0)[:, None] + few * pooled) / (np.maximum(truth, 0) + few)
-    # Fakes whose cell holds no true row, as one outside the fiducial region, scale with the total.
-    left = unfolded.sum(axis=(1, 2)) - np.einsum("bfc,fc->b", matrix, truth)
-    return matrix + left[:, None, None] / truth.sum()
+    return (unfolded * (total > 0)[:, None] + few * pooled) / (np.maximum(truth, 0) + few)

@@ -13,7 +13,7 @@ from pyhf_neural.covariance import correlation, widths
 from pyhf_neural.errors import UserError
 from pyhf_neural.parallel import one_blas_thread
 from pyhf_neural.results.budget import CONSTRAINED
-from pyhf_neural.results.observable import Functions, Observable
+from pyhf_neural.results.observable import Functions, Observable, observe
 from pyhf_neural.results.spectrum import FEWEST_ENTRIES, Spectrum
 from pyhf_neural.unfold.measurement.cells import Binner
 from pyhf_neural.unfold.measurement.counting import Counter, Tally, blocks, summed
@@ -104,8 +104,13 @@ def measure(
     observables = [Observable.of(each, cut, overflow=overflow, merge=merge) for each in named.values()]
     functions = dict(functions or {})
     # A mistake in an observable should show before the prior is fitted.
-    some = unfolder.simulation[:: len(unfolder.simulation) // EXAMPLES + 1]
-    Binner.of(unfolder.model.truth, observables, functions, some.truth).index(some.truth[:100])
+    table = unfolder.simulation[:: len(unfolder.simulation) // EXAMPLES + 1]
+    observe(
+        unfolder.model.truth,
+        [text for each in observables for text in each.expressions],
+        table.truth[table.passes_truth][:100],
+        functions,
+    )
     with one_blas_thread():
         setup = Setup.of(unfolder, data, background, draws, seed, conditioning)
         counter, notes = _counter(setup, [*observables, Observable([], cut)], functions), list(setup.prior.concerns)

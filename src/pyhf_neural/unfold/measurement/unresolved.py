@@ -56,7 +56,7 @@ def narrow_structure(weighted: Weighted, data: Tally) -> Array:
     for index, response in enumerate(weighted.responses):
         span, reco_span, (fine, classes) = counter.truth.spans[index], counter.reco.spans[index], response.cells.shape
         truth = response.truth.sum(axis=1)
-        folded = (grouping(reference.cells[index] // classes, weighted.weights, fine) @ reference.measured).toarray()
+        folded = (grouping(reference.cells[:, index] // classes, weighted.weights, fine) @ reference.measured).toarray()
         smearing = (folded[:, reco_span] / np.where(truth > 0, truth, np.inf)[:, None]).T
         observed, expected = data.reco[reco_span], simulated.reco[reco_span]
         per_entry = data.reco_variance[reco_span].sum() / max(abs(observed).sum(), abs(expected).sum())
