@@ -10,14 +10,14 @@ from distributed import Client, Event, WorkerPlugin
 
 import pyhf_neural as pn
 from pyhf_neural.events import sources
-from pyhf_neural.parallel import parallel_map
+from pyhf_neural.parallel import QUIET_CLUSTER, parallel_map
 
 AXIS = hist.axis.Regular(6, 60, 420, name="HT")
 
 
 @pytest.fixture(scope="module")
 def client():
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None, silence_logs=50) as running:
+    with Client(n_workers=2, threads_per_worker=1, **QUIET_CLUSTER) as running:
         yield running
 
 
@@ -27,7 +27,7 @@ def test_same_results_on_a_cluster(client, reweighter, unfolder, samples, rng, m
 
     def everything():
         trained = pn.Reweighter(steps=10, preset="paper").fit(*samples)
-        spectrum = unfolder.spectrum(data, hist.axis.Variable([20, 50, 200], name="pt"))
+        spectrum = unfolder.spectrum(data, hist.axis.Variable([20, 50, 200], name="pt"), validate=False)
         return (
             reweighter(samples[0]),
             trained(samples[0]),
@@ -39,6 +39,7 @@ def test_same_results_on_a_cluster(client, reweighter, unfolder, samples, rng, m
     alone = everything()
     with pn.cluster(client.scheduler.address):
         for found, wanted in zip(everything(), alone, strict=True):
+            # Only the order of sums may differ, and the networks are in single precision: 100 roundings of 1e-7.
             np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
 
@@ -69,8 +70,10 @@ def test_errors_keep_their_message(client, reweighter, samples):
         reweighter({name: samples[0][name] * 1000 for name in samples[0].fields})
 
 
+@pytest.mark.usefixtures("client")
 def test_workers_that_join_later_are_used():
-    with Client(n_workers=0, processes=False, threads_per_worker=4, dashboard_address=None, silence_logs=50) as client:
+    """Another cluster is running meanwhile, whose ports must not be in the way."""
+    with Client(n_workers=0, processes=False, threads_per_worker=4, **QUIET_CLUSTER) as client:
 
         def meet(item):
             """Ends only when four tasks run at once."""

@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,13 @@ Result = TypeVar("Result")
 
 #: How often the scheduler is asked for its workers. Batch systems take far longer than this to start one.
 RECOUNT_SECONDS = 0.5
+
+#: Even without a dashboard, a scheduler serves HTTP. On a free port, two runs at once don't collide.
+QUIET_CLUSTER: dict[str, Any] = {
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    "silence_logs": logging.ERROR,
+}
 
 _client: ContextVar[Any] = ContextVar("client", default=None)
 
@@ -54,9 +62,7 @@ def cluster(where: Any) -> Iterator[Any]:
                 if int(where) < 1:
                     raise UserError("A cluster needs at least one worker.")
                 stack.enter_context(_without_rerunning_the_script())
-                local = distributed.LocalCluster(
-                    n_workers=int(where), threads_per_worker=1, dashboard_address=None, silence_logs=logging.ERROR
-                )
+                local = distributed.LocalCluster(n_workers=int(where), threads_per_worker=1, **QUIET_CLUSTER)
                 where = stack.enter_context(local)
             try:
                 client = stack.enter_context(distributed.Client(where))
@@ -106,7 +112,7 @@ def parallel_map(
         advance = stack.enter_context(progress(label or "", len(items) if label else 0))
         if client is not None:
             # A task, unlike scattered data, is sent again when a worker dies.
-            shared = client.submit(partial(partial, function), pure=False)
+            shared = _submit(client, partial(partial, function))
             results = _on_cluster(client, shared, items)
         elif threads > 1 and len(items) > 1:
             pool = ThreadPoolExecutor(threads)
@@ -117,6 +123,13 @@ def parallel_map(
         for result in results:
             advance()
             yield result
+
+
+def _submit(client: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    with warnings.catch_warnings():
+        # A model or a block of arrays is sent once, on purpose. Dask's advice on that is of no use to our users.
+        warnings.filterwarnings("ignore", "Sending large graph", UserWarning)
+        return client.submit(function, *arguments, pure=False)
 
 
 def _call(function: Callable[[Item], Result], item: Item) -> Result:
@@ -131,7 +144,7 @@ def _on_cluster(client: Any, shared: Any, items: Sequence[Item]) -> Iterator[Any
             if time.monotonic() - counted >= RECOUNT_SECONDS:
                 counted, ahead = time.monotonic(), 2 * max(1, sum(client.nthreads().values()))
             more = islice(waiting, max(0, ahead - len(running)))
-            running.extend(client.submit(_call, shared, item, pure=False) for item in more)
+            running.extend(_submit(client, _call, shared, item) for item in more)
             with suppress(TimeoutError):
                 optional("distributed", "dask").wait(running[0], timeout=RECOUNT_SECONDS)
                 break

@@ -97,3 +97,18 @@ def test_file_mistakes(events, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             call()
+
+
+def test_friends_heads_and_counters_across_unequal_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "CHUNK", 16)
+    numbers = np.arange(200.0).reshape(2, 100)
+    for name, x in zip("ab", numbers, strict=True):
+        with uproot.recreate(tmp_path / f"{name}.root") as file:
+            tree = file.mktree("Events", {"x": "f8"})
+            for basket in np.split(x, [7, 60]):
+                tree.extend({"x": basket})
+        pq.write_table(pa.table({"y": 2 * x}), tmp_path / f"{name}.parquet", row_group_size=45)
+    for main, friend in (("root", "parquet"), ("parquet", "root")):
+        cut = "y == 2 * x && Entry$ == x && LocalEntry$ == x % 100 && Entries$ == 200"
+        sample = Sample(tmp_path / f"*.{main}", friends=tmp_path / f"*.{friend}", weight="x", cut=cut)
+        assert (sample.total(), sample.head(50).total()) == (numbers.sum(), numbers[:, :50].sum())
