@@ -10,7 +10,7 @@ from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import minimiser, roots
 from pyhf_neural.fitting.hypotheses import SignalTests
 from pyhf_neural.fitting.likelihood import NOTHING
-from pyhf_neural.fitting.newton import Minima
+from pyhf_neural.fitting.newton import Minima, within
 from pyhf_neural.fitting.optimum import UNDERCUT
 
 # The expected results are those for data that fall so many sigma below the background, in pyhf's order.
@@ -60,19 +60,30 @@ def effective_events(background: Array, signal: Array, *, with_signal: bool = Tr
 
 
 class _Profile:
-    """The fits to one set of data along the POI. Each new one starts on the line through its two nearest neighbours."""
+    """The fits to one set of data along the POI, each of which helps to start the next."""
 
     def __init__(self, tests: SignalTests, data: Array, first: Array) -> None:
-        self.poi, self.data, self.known = tests.poi, data, first
+        self.poi, self.problem, self.data, self.known = tests.poi, tests.problem, data, first
 
     def starts(self, values: Array) -> Array:
+        """For each value, the best of the nearest fit, the nearest below it, and the line through the nearest two."""
         known, poi = self.known, self.poi
-        order = abs(known[:, poi] - values[:, None]).argsort(axis=1)
-        nearest, second = known[order[:, 0]], known[order[:, min(1, len(known) - 1)]]
+        if len(known) == 1 or not len(values):
+            return known[:1].repeat(len(values), axis=0)
+        gaps = values[:, None] - known[:, poi]
+        nearest, second = known[abs(gaps).argsort(axis=1)[:, :2].T]
         step, span = values - nearest[:, poi], second[:, poi] - nearest[:, poi]
         # A line through two close points is not followed far.
         fraction = np.divide(step, span, out=np.zeros(len(span)), where=abs(step) < 3 * abs(span))
-        return nearest + fraction[:, None] * (second - nearest)
+        below = known[np.where(gaps > 0, gaps, np.inf).argmin(axis=1)]
+        starts = np.stack([nearest + fraction[:, None] * (second - nearest), nearest, below])
+        starts[..., poi] = values
+        starts = within(starts, self.problem.low, self.problem.high)
+        likelihood = self.problem.likelihood(self.data[None].repeat(len(values), axis=0))
+        with np.errstate(all="ignore"):
+            deviances = np.array([likelihood.at(each).deviance for each in starts])
+        # Only a negative yield takes a deviance below 0, and is no place to start.
+        return starts[np.where(deviances > -UNDERCUT, deviances, np.inf).argmin(axis=0), np.arange(len(values))]
 
     def learn(self, found: Minima) -> None:
         self.known = np.concatenate([found.x[found.converged], self.known])

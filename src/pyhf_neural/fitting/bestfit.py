@@ -50,9 +50,9 @@ def _goodness_of_fit(prepared: PreparedWorkspace, best: Optimum, expected: Array
     # Bins with neither data nor prediction carry no information.
     bins = real & ((expected != 0) | (best.problem.data[: model.bins] > 0))
     ndf = int(bins.sum() - (best.problem.free & ~model.parameters.constrained & ~best.idle).sum())
-    # Only a negative yield in an empty bin, which has its own note, takes the deviance below 0.
-    chi2 = max(best.deviance, 0.0)
-    return {"chi2": chi2, "ndf": ndf, "p_value": float(chdtrc(ndf, chi2)) if ndf > 0 else None}
+    # A model that expects a negative yield has no probability, and its deviance no meaning.
+    tested = ndf > 0 and expected[real].min() >= -ROUNDING
+    return {"chi2": best.deviance, "ndf": ndf, "p_value": float(chdtrc(ndf, abs(best.deviance))) if tested else None}
 
 
 def summary(prepared: PreparedWorkspace, best: Optimum) -> FitResult:

@@ -66,7 +66,7 @@ class Blocks:
 
     def split(self, vectors: Array) -> tuple[Array, Array]:
         """From (fits, parameters) to (fits, wide) and (fits, blocks, slots), with zeros in the padding."""
-        return vectors[:, : self.wide], vectors[:, self.index] * self.present
+        return vectors[:, : self.wide], vectors.take(self.index, axis=1) * self.present
 
     def join(self, wide: Array, local: Array) -> Array:
         return np.concatenate([wide, local.reshape(len(wide), self.index.size).take(self._places, axis=1)], axis=1)

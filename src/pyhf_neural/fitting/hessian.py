@@ -20,8 +20,6 @@ from pyhf_neural.fitting.blocks import Blocks
 
 # In a Hessian scaled to a unit diagonal, an eigenvalue below FLAT is rounding, and one below -CONCAVE is a real saddle.
 FLAT, CONCAVE = 1e-10, 1e-6
-# Along a flat direction, a step is as long as if the scaled eigenvalue were this.
-LEAST_CURVATURE = 1e-7
 # A diagonal entry below this belongs to a parameter that changes nothing. It is far above `rates.TINY` squared.
 IDLE = 1e-40
 # All eigenvalues of a matrix of FEW rows cost less than splitting it. A scaled pivot above SAFE_PIVOT can't blow up.
@@ -33,15 +31,13 @@ def eigen(matrices: Array) -> tuple[Array, Array]:
     size = abs(np.einsum("...ii->...i", matrices))
     scale = np.where(size > IDLE, size, 1)[..., None] ** -0.5
     scaled = matrices * scale * scale.swapaxes(-1, -2)
-    if matrices.shape[-1] == 1:
-        return scaled[..., 0], scale
     values, vectors = np.linalg.eigh(scaled)
     return values, vectors * scale
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
     """Each small matrix times its vector."""
-    return np.einsum("...ij,...j->...i", matrices, vectors)
+    return np.vecdot(matrices, vectors[..., None, :])
 
 
 def _holding(matrices: Array, free: Array) -> Array:
@@ -80,7 +76,7 @@ def _indefinite_solve(matrix: Array, right: Array) -> tuple[Array, Array | None]
         top = factor[:rank, :rank]
         back = dtrtrs(top, np.column_stack([dtrtrs(top, right[good], trans=1)[0], -link @ vectors]))[0]
         solution[good], directions[good] = back[:, 0], back[:, 1:]
-    solution += directions @ (right @ directions / np.maximum(abs(values), LEAST_CURVATURE))
+    solution += directions @ (right @ directions / np.maximum(abs(values), FLAT))
     return solution * scale, directions[:, 0] * scale if len(rest) and values[0] < -CONCAVE else None
 
 
@@ -116,13 +112,18 @@ class BlockHessian(NamedTuple):
 
     def _eliminated(self, free: Array) -> Eliminated:
         free_wide, free_local = self.blocks.split(free)
-        values, vectors = eigen(_holding(self.local, free_local))
-        vectors = vectors * free_local[..., None]
-        scaled = vectors / np.maximum(abs(values), LEAST_CURVATURE)[..., None, :]
-        # numpy's matmul is slow on thousands of 1 x 1 matrices.
-        product = np.multiply if self.blocks.slots == 1 else np.matmul
-        inverse, shape = product(scaled, vectors.swapaxes(2, 3)), (len(free), self.blocks.index.size, self.blocks.wide)
-        response = product(inverse, self.cross).reshape(shape)
+        if self.blocks.slots == 1:
+            # The usual case, in which numpy's matrix routines would be slow: each block is one number.
+            local = self.local[..., 0]
+            size = np.where(abs(local) > IDLE, abs(local), FLAT)
+            values, inverse = np.where(free_local, local / size, 1), (free_local / size)[..., None]
+            response = inverse * self.cross
+        else:
+            values, vectors = eigen(_holding(self.local, free_local))
+            vectors = vectors * free_local[..., None]
+            inverse = vectors / np.maximum(abs(values), FLAT)[..., None, :] @ vectors.swapaxes(2, 3)
+            response = inverse @ self.cross
+        response = response.reshape(shape := (len(free), self.blocks.index.size, self.blocks.wide))
         schur = _holding(self.wide - self.cross.reshape(shape).swapaxes(1, 2) @ response, free_wide)
         return Eliminated(schur, response, inverse, values)
 

@@ -6,9 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.fitting.minimiser import WALL_PRECISION
 from pyhf_neural.fitting.newton import Minima
-from pyhf_neural.fitting.optimum import UNDERCUT, DeeperMinimum
+from pyhf_neural.fitting.optimum import check_above
 from pyhf_neural.fitting.problem import Problem
 
 
@@ -44,12 +43,12 @@ class SignalTests:
     def free(self) -> Minima:
         return self.problem.minimum()
 
+    def restart(self, deeper: Minima) -> None:
+        self.free = min(self.problem.minimum(deeper.x[0]), deeper, key=lambda found: found.deviance[0])
+
     def above_free(self, found: Minima) -> Array:
-        """The deviance of fits to the data, above the free fit's. One that lies below it starts a better free fit."""
-        margin = UNDERCUT + WALL_PRECISION * abs(self.free.deviance[0])
-        if found.deviance.min() < self.free.deviance[0] - margin:
-            self.free = self.problem.minimum(found.x[found.deviance.argmin()])
-            raise DeeperMinimum(self.free.x[0])
+        """The deviance of fits to the data, above the free fit's. What is left below 0 is within their tolerance."""
+        check_above(found, self.free.deviance[0])
         return np.maximum(found.deviance - self.free.deviance, 0)
 
     def q_tilde(self, found: Minima) -> Array:
@@ -60,5 +59,6 @@ class SignalTests:
         """Each fitted bin's background, and what a POI of mu adds to it, with the background-only fit's parameters."""
         x = self.conditional(0.0).x.repeat(2, axis=0)
         x[1, self.poi] = mu
-        background, total = self.problem.model.rates.at(x).expected[:, self.problem.bins]
-        return background, total - background
+        without, with_signal = self.problem.model.rates.at(x).rate[:, self.problem.bins]
+        # Sample by sample, so that a tiny signal is not lost in rounding.
+        return without.sum(axis=1), (with_signal - without).sum(axis=1)

@@ -12,7 +12,8 @@ from pyhf_neural.aliases import Array, Json
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import bestfit, impacts, profiles, results, toys
 from pyhf_neural.fitting.hessian import BlockCovariance
-from pyhf_neural.fitting.optimum import MOST_RESTARTS, DeeperMinimum, Optimum
+from pyhf_neural.fitting.newton import Minima
+from pyhf_neural.fitting.optimum import Optimum, settled
 from pyhf_neural.fitting.prepared import PreparedWorkspace
 from pyhf_neural.fitting.searches import SignalSearch, probability
 from pyhf_neural.fitting.yields import channel_yields
@@ -37,15 +38,7 @@ def _fitting(
     @wraps(method)
     def wrapped(self: "Inference", /, *arguments: Options.args, **options: Options.kwargs) -> Computed:
         with one_blas_thread():
-            for restart in range(MOST_RESTARTS + 1):
-                try:
-                    result = method(self, *arguments, **options)
-                    break
-                except DeeperMinimum as deeper:
-                    if restart == MOST_RESTARTS:
-                        raise
-                    log.warning("A refit found a deeper minimum. It replaces the best fit from here on.")
-                    self._minima.append(self._optimum(deeper.x))
+            result = settled(lambda: method(self, *arguments, **options), self._restart)
         for note in result.notes:
             if note not in self._said:
                 log.warning("%s", note)
@@ -124,13 +117,15 @@ class Inference:
         spec = {"channels": self._prepared.spec["channels"], "parameters": self._prepared.config["parameters"]}
         return pyhf.Model(spec, poi_name=self.poi, validate=False)
 
-    def _optimum(self, start: Array | None) -> Optimum:
-        return Optimum(self._prepared.problem, self._prepared.problem.minimum(start), self._prepared.poi)
+    def _restart(self, deeper: Minima) -> None:
+        log.warning("A refit found a deeper minimum. It replaces the best fit from here on.")
+        self._minima.append(self._best.restarted(deeper))
 
     @property
     def _best(self) -> Optimum:
         if not self._minima:
-            self._minima.append(self._optimum(self._prepared.expectation[0] if self.blind else None))
+            problem, start = self._prepared.problem, self._prepared.expectation[0] if self.blind else None
+            self._minima.append(Optimum(problem, problem.minimum(start), self._prepared.poi))
         return self._minima[-1]
 
     @cached_property

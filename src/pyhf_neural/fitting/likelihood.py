@@ -5,7 +5,7 @@ Fits work with the deviance, which is twice_nll less its value for a model that 
     D = sum over Poisson terms of 2 * (mean - n - n * log(mean / n))  +  sum over Gaussian terms of ((x - a) / sigma)^2
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -34,7 +34,7 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class BinnedLikelihood:
-    """One row of `counts` and of Gaussian `centres` for each fit. Terms that are not `used` are left out.
+    """One row of `counts` and of Gaussian `centres` for each fit. `used` weighs the Poisson terms, as a rule by 1 or 0.
 
     With a `floor`, a Poisson term continues as a parabola below a mean of floor * n. That makes the deviance finite
     where yields are negative, and leads a fit back from there.
@@ -57,7 +57,7 @@ class BinnedLikelihood:
         return cls(model, counts * used, centres, used)
 
     def take(self, rows: Array | slice) -> Self:
-        return replace(self, counts=self.counts[rows], centres=self.centres[rows])
+        return type(self)(self.model, self.counts[rows], self.centres[rows], self.used, self.floor)
 
     def saturated(self, parameters: Array) -> Array:
         """twice_nll less the deviance, counting the constraints of the parameters in this mask."""
@@ -93,7 +93,7 @@ class BinnedLikelihood:
         ratio = self.counts / means
         if self.floor:
             ratio = ratio * (2 - value.means / means)
-        return 2 * (self.used - ratio), means
+        return 2 * self.used * (1 - ratio), means
 
     def _with_constraints(self, gradient: Array, value: Evaluation, pull: Array) -> Array:
         model = self.model
@@ -115,7 +115,7 @@ class BinnedLikelihood:
         """The gradient, and the Hessian or, for fits that aren't `exact`, its expectation (never indefinite)."""
         model, rates, blocks, bins = self.model, self.model.rates, self.model.rates.blocks, self.model.bins
         pull, means = self._pulls(value)
-        weight = 2 / means * np.where(exact[:, None] | bool(self.floor), self.counts / means, self.used)
+        weight = 2 * self.used / means * np.where(exact[:, None] | bool(self.floor), self.counts / means, 1)
         slopes = rates.slopes(value.point)
         by_wide, by_own = slopes.wide.sum(axis=2), slopes.own.sum(axis=3)
         gradient = blocks.join((pull[:, None, :bins] @ by_wide)[:, 0], blocks.summed(pull[:, :bins, None] * by_own))

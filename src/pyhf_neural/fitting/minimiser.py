@@ -14,9 +14,13 @@ TOLERANCE = 1e-6
 BATCH_NUMBERS = 300_000
 # Means, as fractions of the data, below which the likelihood is softened to lead a fit out of negative yields.
 FLOORS = (1e-1, 1e-3, 1e-6)
-# A wall is made thinner by this factor at a time, which takes a few Newton steps each, and until what it adds to the
-# deviance is this fraction of it. Any thinner, and the Hessian would be too ill-conditioned to solve.
-THINNING, WALL_PRECISION = 10.0, 1e-7
+# A fit in stages first counts no bin for more than FIRST_COUNT events. Each stage is harder by a factor that takes a
+# few Newton steps. Walls thin out until they add this fraction to the deviance.
+FIRST_COUNT, STAGE, WALL_PRECISION = 10.0, 10.0, 1e-7
+# A wall of so many events moves a fit by a tenth of a sigma at most, and so leaves it in its valley.
+THIN = 1e-2
+# An error of this size in a test statistic moves a limit by a part in a thousand.
+COARSEST = 5e-3
 MORE_DESCENTS = 4
 # How far a parameter stays from a kink, so that it is plainly on one side.
 BESIDE = 1e-12
@@ -88,28 +92,37 @@ def _across_kinks(
     return best
 
 
-def _along_walls(likelihood: BinnedLikelihood, x: Array, low: Array, high: Array, tolerance: float) -> Minima:
-    """For fits that press a nearly empty bin's yield against 0, where Newton's steps jam.
+def _in_stages(
+    likelihood: BinnedLikelihood, x: Array, low: Array, high: Array, tolerance: float, most: float, least: float
+) -> Minima:
+    """Fit an easier likelihood first, and follow its minimum while it turns into the real one.
 
-    Such a bin's term -2 n log(mean) is a thin wall. As in a barrier method, it is first given more events, which keeps
-    the fit at a distance, and then fewer and fewer. With n raised to t in k bins, the deviance is at most 2 k t above
-    its minimum (Boyd and Vandenberghe, Convex Optimization, section 11.2).
+    Two things make Newton's steps jam. Bins with very many events make a valley narrow, which is slow where it curves,
+    so they first count for less. And the term -2 n log(mean) of a nearly empty bin is a thin wall, so that bin first
+    gets more events. With n raised to t in k bins, the deviance is at most 2 k t above its minimum (the barrier
+    method: Boyd and Vandenberghe, Convex Optimization, section 11.2). In the first stage, bins count for at `most`
+    and at `least` so many events.
     """
-    result, deviance = Minima.unfinished(x), likelihood.at(x).deviance
-    rows = np.flatnonzero(np.isfinite(deviance))
-    least = np.maximum(deviance / likelihood.counts.shape[1], 1.0)
+    result = Minima.unfinished(x)
+    rows, largest = np.flatnonzero(np.isfinite(likelihood.at(x).deviance)), likelihood.counts.max(axis=0)
     while len(rows):
         part = likelihood.take(rows)
-        raised = (part.counts > 0) & (part.counts < least[rows, None])
-        padded = replace(part, counts=np.where(raised, least[rows, None], part.counts))
-        found = _across_kinks(padded, result.x[rows], low[rows], high[rows], tolerance, near=False)
+        raised, used = (part.counts > 0) & (part.counts < least), part.used / np.maximum(largest / most, 1)
+        easier = replace(part, counts=np.where(raised, least, part.counts), used=used)
+        found = _across_kinks(easier, result.x[rows], low[rows], high[rows], tolerance, near=False)
         for _ in range(MORE_DESCENTS):
             if len(slow := np.flatnonzero(~found.converged)):
                 bounds = low[rows[slow]], high[rows[slow]]
-                found.put(slow, _across_kinks(padded.take(slow), found.x[slow], *bounds, tolerance, near=True))
-        gap, deviance = 2 * least[rows] * raised.sum(axis=1), part.at(found.x).deviance
-        result.put(rows, found._replace(deviance=deviance, edm=found.edm + gap))
-        rows, least = rows[gap > tolerance + WALL_PRECISION * abs(deviance)], least / THINNING
+                found.put(slow, _across_kinks(easier.take(slow), found.x[slow], *bounds, tolerance, near=True))
+        gap, deviance = 2 * least * raised.sum(axis=1), part.at(found.x).deviance
+        # If a thinner wall is beyond the precision of doubles, the last stage stands, provided that it was close.
+        stands = ~found.converged & result.converged[rows] & (result.edm[rows] < COARSEST) & np.isinf(most)
+        rows, gap, found = rows[~stands], gap[~stands], found._replace(deviance=deviance).take(~stands)
+        result.put(rows, found._replace(edm=found.edm + gap))
+        if most < largest.max():
+            most *= STAGE
+        else:
+            rows, most, least = rows[gap > tolerance + WALL_PRECISION * abs(found.deviance)], np.inf, least / STAGE
     return result
 
 
@@ -123,7 +136,9 @@ def nearest_minima(
     return result
 
 
-def _other_valleys(likelihood: BinnedLikelihood, x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+def _other_valleys(
+    likelihood: BinnedLikelihood, x: Array, before: Array, low: Array, high: Array
+) -> tuple[Array, Array]:
     """The fits that may have another valley, and a start in it, with one systematic on its other side.
 
     The deviance is convex in the yields, so it lies above its tangent. Moving a systematic from alpha to a, and
@@ -134,7 +149,7 @@ def _other_valleys(likelihood: BinnedLikelihood, x: Array, low: Array, high: Arr
     where `bend` is what its even part adds to the deviance at +-1. Only where that is positive is a refit worth trying.
     """
     rates = likelihood.model.rates
-    index = np.union1d(np.arange(rates.shifting), rates.normsys)
+    index = rates.systematics
     alpha, bend = x[:, index], likelihood.bends(likelihood.at(x))[:, index]
     free, places = (low < high)[:, index], _PLACES.ravel()
     # The even weight curves by 15 / 4 at most, so a weaker bend can't outweigh the constraint, unless at a kink.
@@ -147,6 +162,9 @@ def _other_valleys(likelihood: BinnedLikelihood, x: Array, low: Array, high: Arr
     promise[fits, columns] = gains.max(axis=1)
     target[fits, columns] = np.where(abs(at[:, 0]) > 0.3, -at[:, 0], places[gains.argmax(axis=1)])
     promise = np.where(free & (abs(alpha) > STRAINED), np.maximum(promise, abs(alpha)), promise)
+    # If one systematic changed its side on the way here from `before`, turning it back leads back there.
+    turned = alpha * before[:, index] < 0
+    promise[turned & (turned.sum(axis=1, keepdims=True) == 1)] = 0
     if not (promise > DEEPER).any():
         return fits[:0], x[:0]
     chosen = np.argsort(-promise, axis=1)[:, :MOST_VALLEYS]
@@ -174,25 +192,38 @@ def keep_deeper(best: Minima, fits: Array, others: Minima) -> Array:
 
 def deepen(likelihood: BinnedLikelihood, best: Minima, low: Array, high: Array, tolerance: float = TOLERANCE) -> None:
     """Move each of these minima to a deeper valley, for as long as one is found."""
-    rows = np.flatnonzero(np.isfinite(best.deviance))
+    rows, before = np.flatnonzero(np.isfinite(best.deviance)), best.x
     for _ in range(MAX_ROUNDS):
         parts = [rows[part] for part in light_batches(likelihood, len(rows))]
-        found = [_other_valleys(likelihood.take(part), best.x[part], low[part], high[part]) for part in parts]
+        found = [
+            _other_valleys(likelihood.take(part), best.x[part], before[part], low[part], high[part]) for part in parts
+        ]
         if not any(len(starts) for _, starts in found):
             break
         fits = np.concatenate([part[fits] for part, (fits, _) in zip(parts, found, strict=True)])
-        starts = np.concatenate([starts for _, starts in found])
+        starts, before = np.concatenate([starts for _, starts in found]), best.x.copy()
         rows = keep_deeper(best, fits, nearest_minima(likelihood.take(fits), starts, low[fits], high[fits], tolerance))
 
 
 def rescue(likelihood: BinnedLikelihood, best: Minima, low: Array, high: Array, tolerance: float = TOLERANCE) -> None:
-    """Begin again, with more care, each fit whose start was impossible or which did not converge."""
+    """Begin again, in stages and from the initial values, each fit that was impossible or did not converge."""
     failed = np.flatnonzero(~best.converged)
     for rows in (failed[part] for part in heavy_batches(likelihood, len(failed))):
         part, bounds = likelihood.take(rows), (low[rows], high[rows])
-        again = _along_walls(part, _valid_starts(part, *bounds), *bounds, tolerance)
+        again = _in_stages(part, _valid_starts(part, *bounds), *bounds, tolerance, FIRST_COUNT, 1.0)
         better = again.converged | (again.deviance <= best.deviance[rows])
         best.put(rows[better], again.take(better))
+
+
+def along_walls(likelihood: BinnedLikelihood, x: Array, low: Array, high: Array) -> Minima:
+    """Fits that will end against a wall. Each is tried within the valley of its start, and afresh."""
+    best, fresh = Minima.unfinished(x), Minima.unfinished(x)
+    for rows in heavy_batches(likelihood, len(x)):
+        bounds = low[rows], high[rows]
+        best.put(rows, _in_stages(likelihood.take(rows), within(x[rows], *bounds), *bounds, TOLERANCE, np.inf, THIN))
+    rescue(likelihood, fresh, low, high)
+    keep_deeper(fresh, np.arange(len(x)), best)
+    return fresh
 
 
 def minimise(

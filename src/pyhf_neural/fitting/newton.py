@@ -14,8 +14,8 @@ from pyhf_neural.aliases import Array
 from pyhf_neural.fitting.hessian import BlockHessian
 from pyhf_neural.fitting.likelihood import BinnedLikelihood, Evaluation
 
-# Published workspaces need about 6 steps, and up to 30 far from their data.
-MAX_STEPS = 60
+# Published workspaces need about 6 steps, and up to 20 far from their data. A slower fit is better made in stages.
+MAX_STEPS = 40
 # Halving this often shrinks a step to the last digit of a double.
 MAX_HALVINGS = 52
 # How often a step is solved again with more parameters held at their bounds. The line search clips what is left.
@@ -24,6 +24,12 @@ MAX_PASSES = 6
 NEAR = 3.0
 # The fraction of its predicted gain that a step must deliver: the usual constant of the Armijo rule.
 ARMIJO = 1e-4
+# A slope that changes by less than this fraction on the way to a bound counts as constant.
+STRAIGHT = 1e-4
+# Scoring converges slowly where the model misfits the data, so after so many steps it takes only every fourth.
+SLOW = 10
+# Evaluating this many numbers costs little more than the calls themselves, so small fits try several halvings at once.
+FREE_NUMBERS, MOST_AT_ONCE = 4000, 6
 # The relative rounding error of a deviance, summed over many bins.
 PRECISION = 1e-13
 
@@ -59,13 +65,18 @@ def _bounded_step(
 ) -> tuple[Array, Array, dict[int, Array]]:
     """The step, the edm and any saddles. A parameter that would cross its bound goes there, and the rest adapt."""
     free = ((x > low) | (gradient < 0)) & ((x < high) | (gradient > 0)) & (low < high)
+    down, up, wide = low - x, high - x, hessian.blocks.wide
+    # Where a parameter acts only on empty bins, the deviance is a straight line in it, and falls right to its bound.
+    slide = np.where(gradient > 0, down, up)
+    straight = free & (abs(hessian.diagonal() * slide) < STRAIGHT * abs(gradient))
+    free &= ~straight
     first, saddles = hessian.step(gradient, free)
-    step, down, up, wide = first.copy(), low - x, high - x, hessian.blocks.wide
+    step = (first := np.where(straight, slide, first)).copy()
     for _ in range(MAX_PASSES):
         crossing = (step < down) | (step > up)
         if not crossing.any():
             break
-        rows = np.flatnonzero(crossing.any(axis=1))
+        rows = crossing.any(axis=1).nonzero()[0]
         crossing, reachable = crossing[rows], within(step[rows], down[rows], up[rows])
         # Wide parameters are strongly correlated, so only the first to arrive stays: the others may then turn back.
         fraction = np.divide(reachable, step[rows], out=np.ones(reachable.shape), where=crossing)[:, :wide]
@@ -73,9 +84,10 @@ def _bounded_step(
         free[rows] &= ~crossing
         held, part = np.where(free[rows], 0, reachable), hessian.take(rows)
         step[rows] = held + part.step(gradient[rows] + part.times(held), free[rows])[0]
-        uphill = rows[(gradient[rows] * step[rows]).sum(axis=1) >= 0]
-        step[uphill], down[uphill], up[uphill] = first[uphill], -np.inf, np.inf
-    return step, -(gradient * first).sum(axis=1) / 2, saddles
+        uphill = rows[np.vecdot(gradient[rows], step[rows]) >= 0]
+        if len(uphill):
+            step[uphill], down[uphill], up[uphill] = first[uphill], -np.inf, np.inf
+    return step, -np.vecdot(gradient, first) / 2, saddles
 
 
 def _line_search(
@@ -83,25 +95,29 @@ def _line_search(
 ) -> tuple[Evaluation, Array]:
     """The next point, and which fits moved. A fit on its `last` step gets one try."""
 
-    def attempt(rows: Array | slice, size: float) -> tuple[Evaluation, Array]:
-        start, before, move = value.x[rows], value.deviance[rows], size * step[rows]
+    def attempt(rows: Array | slice, move: Array, slack: float) -> tuple[Evaluation, Array]:
+        start, before, lows, highs = value.x[rows], value.deviance[rows], low[rows], high[rows]
         # Rounding must not leave a parameter a hair's breadth from the bound that it was sent to.
         x, near = start + move, 1e-12 * abs(move)
-        x = np.where(x <= low[rows] + near, low[rows], np.where(x >= high[rows] - near, high[rows], x))
+        x = np.where(x <= lows + near, lows, np.where(x >= highs - near, highs, x))
         trial = likelihood.take(rows).at(x)
-        gain = np.minimum((gradient[rows] * (x - start)).sum(axis=1), 0)
-        return trial, trial.deviance <= before + ARMIJO * gain + (size == 1) * PRECISION * (1 + abs(before))
+        gain = np.minimum(np.vecdot(gradient[rows], x - start), 0)
+        return trial, trial.deviance < before + ARMIJO * gain + slack * (1 + abs(before))
 
-    trial, moved = attempt(slice(None), 1.0)
+    trial, moved = attempt(slice(None), step, PRECISION)
     if moved.all():
         return trial, moved
-    x, rows = np.where(moved[:, None], trial.x, value.x), np.flatnonzero(~moved & ~last)
-    for halvings in range(1, MAX_HALVINGS):
-        if not len(rows):
-            break
-        trial, good = attempt(rows, 0.5**halvings)
-        x[rows[good]], moved[rows[good]] = trial.x[good], trial.deviance[good] < value.deviance[rows[good]]
-        rows = rows[~good]
+    x, rows, halvings = np.where(moved[:, None], trial.x, value.x), np.flatnonzero(~moved & ~last), 0
+    while len(rows) and halvings < MAX_HALVINGS:
+        count = max(1, min(MOST_AT_ONCE, FREE_NUMBERS // (len(rows) * (trial.point.rate[0].size + len(x[0])))))
+        sizes = 0.5 ** np.arange(halvings + 1, halvings + 1 + count)
+        trial, good = attempt(rows.repeat(count), (step[rows, None] * sizes[:, None]).reshape(-1, len(x[0])), 0)
+        longest = good.reshape(-1, count).argmax(axis=1) + count * np.arange(len(rows))
+        found = good[longest]
+        if len(rows) == len(x) and found.all():
+            return trial.take(longest), found
+        x[rows[found]], moved[rows[found]] = trial.x[longest[found]], True
+        rows, halvings = rows[~found], halvings + count
     return likelihood.at(x), moved
 
 
@@ -145,6 +161,5 @@ def descend(
         going = ~converged & (moved | ~exact) & np.isfinite(value.deviance) & (count < steps)
         if not going.all():
             result.put(rows, Minima(value.x, value.deviance, edm, converged, np.full(len(rows), count)))
-        # Scoring converges slowly where the model misfits the data, so after ten steps it takes only every fourth.
-        exact = ~moved | (edm < NEAR) | (count > 10 and count % 4 > 0)
+        exact = ~moved | (edm < NEAR) | (count > SLOW and count % 4 > 0)
     return result

@@ -15,7 +15,7 @@ from pyhf_neural.errors import UserError
 from pyhf_neural.fitting.interpolation import BREAKS, Codes
 from pyhf_neural.fitting.minimiser import TOLERANCE, minimise
 from pyhf_neural.fitting.model import BinnedModel
-from pyhf_neural.fitting.optimum import Optimum
+from pyhf_neural.fitting.optimum import Optimum, settled
 from pyhf_neural.fitting.problem import FitError, Problem
 from pyhf_neural.fitting.templates import read_channels
 from pyhf_neural.parallel import one_blas_thread
@@ -176,10 +176,15 @@ class NewtonOptimizer:
             low[index] = high[index] = value
         problem = Problem(model, data[measurements], np.ones(model.bins, dtype=bool), low[order], high[order])
         likelihood, ends, back = problem.likelihood(), (problem.low[None], problem.high[None]), np.argsort(order)
-        found = minimise(likelihood, np.asarray(start, dtype=float)[None, order], *ends, self.tolerance)
-        problem.required(problem.checked(likelihood, found, *ends))
+        starts = np.asarray(start, dtype=float)[None, order]
+        found = problem.required(
+            problem.checked(likelihood, minimise(likelihood, starts, *ends, self.tolerance), *ends, starts)
+        )
         poi = pdf.config.poi_index
-        best = Optimum(problem, found, None if poi is None else back[poi])
+        minima = [Optimum(problem, found, None if poi is None else back[poi])]
+        if errors:
+            settled(lambda: minima[-1].covariance, lambda x: minima.append(minima[0].restarted(x)))
+        best = minima[-1]
         twice_nll = float(pyhf.infer.mle.twice_nll(best.x[back], data, pdf)[0])
         # pyhf's terms are of the size of n log(n), and cancel.
         rounding = (1e-14 if pyhf.tensorlib.precision == "64b" else 1e-5) * 40 * likelihood.counts.sum()

@@ -1,8 +1,9 @@
 """The best fit of a problem: its uncertainties, and the refits around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,16 +21,26 @@ MOST_RESTARTS = 10
 # An interval without a bound is given up this many first guesses away.
 FARTHEST = 1e6
 
+Answer = TypeVar("Answer")
 
-class DeeperMinimum(FitError):
-    """A refit ended below the best fit, which therefore was not the best. `x` is where it ended."""
 
-    def __init__(self, x: Array) -> None:
-        super().__init__(x)
-        self.x = x
+class DeeperMinimum(Exception):
+    """A refit ended below the best fit, which therefore was not the best. Its one argument is that refit."""
 
-    def __str__(self) -> str:
-        return "The likelihood has so many minima that the deepest could not be found."
+
+def check_above(found: Minima, deviance: float) -> None:
+    if found.deviance.min() < deviance - UNDERCUT - minimiser.WALL_PRECISION * abs(deviance):
+        raise DeeperMinimum(found.take(found.deviance.argmin(keepdims=True)))
+
+
+def settled(work: Callable[[], Answer], restart: Callable[[Minima], None]) -> Answer:
+    """Do the work. Each time that it meets a deeper minimum, `restart` gets that fit, and the work begins again."""
+    for _ in range(MOST_RESTARTS):
+        try:
+            return work()
+        except DeeperMinimum as deeper:
+            restart(*deeper.args)
+    raise FitError("The likelihood has so many minima that the deepest could not be found.")
 
 
 class Optimum:
@@ -115,6 +126,9 @@ class Optimum:
         slope, curvature = abs(self._derivatives[0]), abs(self._derivatives[1].diagonal()[0])
         return 2 / (slope + np.sqrt(slope**2 + 2 * curvature) + IDLE)
 
+    def restarted(self, deeper: Minima) -> "Optimum":
+        return Optimum(self.problem, self.problem.minimum(deeper.x[0]), self.poi)
+
     def holding(self, held: Array) -> "Optimum":
         """The same minimum, with the parameters in this mask fixed where they are."""
         return Optimum(self.problem.bounded(held, self.x[held], self.x[held]), self.found, self.poi, self._derivatives)
@@ -148,9 +162,9 @@ class Optimum:
             found.put(left, minimiser.nearest_minima(likelihood.take(left), found.x[left], low[left], high[left]))
             minimiser.rescue(likelihood, found, low, high)
             minimiser.deepen(likelihood, found, low, high)
-        problem.checked(likelihood, found, low, high)
-        if data is None and found.deviance.min() < self.deviance - UNDERCUT - minimiser.WALL_PRECISION * self.deviance:
-            raise DeeperMinimum(found.x[found.deviance.argmin()])
+        problem.checked(likelihood, found, low, high, np.broadcast_to(self.x, low.shape))
+        if data is None:
+            check_above(found, self.deviance)
         return found
 
     def rise(self, indices: Array, values: Array) -> Array:

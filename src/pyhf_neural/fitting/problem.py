@@ -103,12 +103,12 @@ class Problem:
         likelihood, (low, high) = self.likelihood(data, len(starts)), self.bounds(indices, values)
         spare = self.start[None].repeat(len(starts), axis=0) if twice else None
         found = minimiser.minimise(likelihood, starts, low, high, walking=walking, spare=spare)
-        return self.checked(likelihood, found, low, high)
+        return self.checked(likelihood, found, low, high, starts)
 
-    def checked(self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array) -> Minima:
-        """These fits, refitted where their yields are not physical. Any that failed raises an error."""
+    def checked(self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array, starts: Array) -> Minima:
+        """These fits, made again from their `starts` where yields are not physical. A failed one raises an error."""
         if self.physical and (likelihood.counts == 0).any():
-            self._keep_positive(likelihood, found, low, high)
+            self._keep_positive(likelihood, found, low, high, starts)
         for fit in np.flatnonzero(~found.converged & np.isfinite(found.deviance)):
             one, x = likelihood.take(slice(fit, fit + 1)), found.x[fit]
             gradient, hessian = one.derivatives(one.at(x[None]), np.array([False]))
@@ -120,7 +120,9 @@ class Problem:
             )
         return found
 
-    def _keep_positive(self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array) -> None:
+    def _keep_positive(
+        self, likelihood: BinnedLikelihood, found: Minima, low: Array, high: Array, starts: Array
+    ) -> None:
         """Put a wall in each empty bin whose yield went negative, and refit, until there is none."""
         counts, rows = likelihood.counts.copy(), np.flatnonzero(np.isfinite(found.deviance))
         with np.errstate(all="ignore"):
@@ -130,8 +132,9 @@ class Problem:
                 negative = (means < -ROUNDING) & (likelihood.used > 0)
                 counts[rows] += WALL * negative
                 rows = rows[negative.any(axis=1)]
-                again = Minima.unfinished(found.x[rows])
-                minimiser.rescue(replace(likelihood, counts=counts).take(rows), again, low[rows], high[rows])
+                again = minimiser.along_walls(
+                    replace(likelihood, counts=counts).take(rows), starts[rows], low[rows], high[rows]
+                )
                 found.put(rows, again)
                 rows = rows[np.isfinite(again.deviance)]
 

@@ -9,6 +9,7 @@ Factors enter the derivatives through their logarithms: d r / d x = r * d log(fa
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -82,9 +83,10 @@ class Rates:
         self.factors = interpolation.TemplateFactors(codes.normsys, lo, hi, linear)
         self.even_factors = (hi + lo) / 2 - 1
         self.normsys = self.scaling[~linear.any(axis=1)]
+        self.systematics = np.union1d(np.arange(self.shifting), self.normsys)
         self._ones = np.ones(self.samples)
 
-    @property
+    @cached_property
     def breaks(self) -> Array:
         """Where each wide parameter has a kink or a jump, as (points, wide), padded with NaN."""
         groups = ((self.codes.histosys, slice(self.shifting)), (self.codes.normsys, self.normsys))
@@ -107,7 +109,7 @@ class Rates:
         powers = self.factors.powers(nonzero.take(self.scaling, axis=1))
         factors = self.factors(powers, 0)
         scale = factors.prod(axis=1).reshape(len(x), -1, self.samples).take(self.channel, axis=1)
-        own = nonzero[:, self.blocks.of_bins]
+        own = nonzero.take(self.blocks.of_bins, axis=1)
         for slot in range(self.blocks.slots):
             scale *= np.where(self.has_own[:, slot], own[:, :, slot, None], 1.0)
         alpha, shifted = x[:, : self.shifting], self.nominal

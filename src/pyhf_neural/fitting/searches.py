@@ -1,8 +1,6 @@
 """CLs, limits and significances as results: which method, what may be called observed, and what can be trusted."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from scipy.special import ndtr
@@ -11,28 +9,16 @@ from pyhf_neural.aliases import Json
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting.asymptotics import FEWEST_EVENTS, Asymptotics, Bands, effective_events, significances
 from pyhf_neural.fitting.hypotheses import SignalTests
-from pyhf_neural.fitting.optimum import MOST_RESTARTS, DeeperMinimum
+from pyhf_neural.fitting.optimum import settled
 from pyhf_neural.fitting.prepared import PreparedWorkspace
 from pyhf_neural.fitting.results import BANDS, Exclusion, Significance
 from pyhf_neural.fitting.toys import ToyTests
-
-Answer = TypeVar("Answer")
 
 
 def probability(confidence: float) -> float:
     if not 0 < confidence < 1:
         raise UserError(f"A confidence level lies between 0 and 1, not at {confidence}.")
     return confidence
-
-
-def _settled(work: Callable[[], Answer]) -> Answer:
-    """SignalTests improves its free fit whenever another fit undercuts it, and the work then starts again."""
-    for _ in range(MOST_RESTARTS):
-        try:
-            return work()
-        except DeeperMinimum:
-            continue
-    return work()
 
 
 class SignalSearch:
@@ -71,7 +57,9 @@ class SignalSearch:
     def cls(self, mu: float, toys: int | None, seed: int) -> Exclusion:
         if not 0 < mu < np.inf:
             raise UserError(f"CLs needs a positive {self.tests.name}, not {mu}.")
-        bands = _settled(lambda: (ToyTests(self.tests, toys, seed) if toys else Asymptotics(self.tests)).cls(mu))
+        bands = settled(
+            lambda: (ToyTests(self.tests, toys, seed) if toys else Asymptotics(self.tests)).cls(mu), self.tests.restart
+        )
         return self._exclusion(f"CLs at {self.tests.name} = {mu:g}", bands, mu, toys, None)
 
     def limit(self, confidence: float, toys: int | None, seed: int, *, curve: bool = True) -> Exclusion:
@@ -85,7 +73,7 @@ class SignalSearch:
                 return generated.limit(level, bands), generated.curve()
             return bands, formulas.curve(bands) if curve else {}
 
-        bands, scan = _settled(work)
+        bands, scan = settled(work, self.tests.restart)
         scan = {"poi": self.tests.name, "level": level} | scan
         if self.prepared.kind != "observed":
             scan |= {"observed": None, "injected": scan.get("observed")}
@@ -93,7 +81,7 @@ class SignalSearch:
         return self._exclusion(title, bands, bands.expected[2], toys, scan)
 
     def significance(self) -> Significance:
-        on_data, expected = _settled(lambda: significances(self.tests))
+        on_data, expected = settled(lambda: significances(self.tests), self.tests.restart)
         background, signal = self.tests.expected_signal(1.0)
         # The p-value is a tail of the background alone.
         doubts = self._doubts(effective_events(background, signal, with_signal=False), "Check it with toys.")

@@ -14,7 +14,7 @@ from pyhf_neural.fitting.likelihood import NOTHING
 from pyhf_neural.fitting.minimiser import batches, heavy_batches, keep_deeper, light_batches
 from pyhf_neural.fitting.model import BinnedModel
 from pyhf_neural.fitting.newton import Minima
-from pyhf_neural.fitting.optimum import Optimum
+from pyhf_neural.fitting.optimum import Optimum, settled
 from pyhf_neural.fitting.problem import Problem
 from pyhf_neural.parallel import one_blas_thread, parallel_map
 
@@ -46,6 +46,14 @@ def _at_truth(problem: Problem, x: Array, means: Array) -> Optimum:
     return Optimum(problem.with_data(means), Minima(x[None], np.zeros(1), np.zeros(1), np.ones(1, bool), np.zeros(1)))
 
 
+def _profiled(first: Optimum, poi: int) -> tuple[float, float]:
+    """The POI's value and uncertainty in a toy whose Hessian is not positive, such as one without events."""
+    minima = [first]
+    return settled(
+        lambda: (minima[-1].x[poi], minima[-1].uncertainty(poi)), lambda x: minima.append(first.restarted(x))
+    )
+
+
 def _fit_toys(truth: Optimum, poi: int, seed: int, numbers: range) -> Array:
     problem, means = truth.problem, truth.problem.data
     (normal, widths), data = _gaussian(problem.model), np.zeros((len(numbers), len(means)))
@@ -66,7 +74,8 @@ def _fit_toys(truth: Optimum, poi: int, seed: int, numbers: range) -> Array:
                 toy = rows.start + row
                 if covariance is None:
                     derivatives, one = (gradient[row], hessian.take(np.array([row]))), found.take(slice(toy, toy + 1))
-                    errors[toy] = Optimum(problem.with_data(data[toy]), one, poi, derivatives).uncertainty(poi)
+                    odd = Optimum(problem.with_data(data[toy]), one, poi, derivatives)
+                    found.x[toy, poi], errors[toy] = _profiled(odd, poi)
                 else:
                     errors[toy] = np.sqrt(covariance.variances[poi])
     return np.column_stack([found.x[:, poi], errors])[copies.ravel()]

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 
 from pyhf_neural.aliases import Json, PathLike
 from pyhf_neural.errors import UserError, about, reading, unknown
-from pyhf_neural.storage import write_json
+from pyhf_neural.storage import parse_json, write_json
 from pyhf_neural.workspace.schema import checked_copy
 
 if TYPE_CHECKING:
@@ -72,16 +71,8 @@ def content(source: Any) -> Any:
     """The JSON in a file or behind a URL, compressed or not. Anything else is taken to be the content itself."""
     if not is_file(source):
         return source
-
-    def unique(pairs: list[tuple[str, Any]]) -> Json:
-        result = dict(pairs)
-        if len(result) < len(pairs):
-            keys = [key for key, _ in pairs]
-            raise UserError(f"{source} repeats the key '{max(keys, key=keys.count)}'.")
-        return result
-
     with reading(source), fsspec.open(os.fspath(source), "rb", compression="infer", expand=False) as file:
-        return json.loads(file.read(), object_pairs_hook=unique)
+        return parse_json(file.read(), source)
 
 
 def signal_points(patchset: Json, spec: Json, source: object) -> tuple[list[str], list[SignalPoint]]:
