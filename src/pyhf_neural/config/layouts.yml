@@ -10,6 +10,11 @@ nanoaod:
     truth: {prefix: GenJet}
     reco: {prefix: Jet}
     match: {index: Jet_genJetIdx}
+  event_unfolding:
+    electron: {truth: {prefix: GenDressedLepton}, truth_cut: abs(GenDressedLepton_pdgId) == 11, reco: {prefix: Electron}}
+    muon: {truth: {prefix: GenDressedLepton}, truth_cut: abs(GenDressedLepton_pdgId) == 13, reco: {prefix: Muon}}
+    jet: {truth: {prefix: GenJet}, reco: {prefix: Jet}}
+    met: {truth: {prefix: GenMET}, reco: {prefix: MET}}
 
 physlite:
   tree: CollectionTree
@@ -34,6 +39,17 @@ delphes:
   unfolding:
     truth: {prefix: GenJet}
     reco: {prefix: Jet}
+  event_unfolding:
+    electron:
+      truth: {prefix: Particle}
+      truth_cut: Particle.Status == 1 && abs(Particle.PID) == 11
+      reco: {prefix: Electron}
+    muon:
+      truth: {prefix: Particle}
+      truth_cut: Particle.Status == 1 && abs(Particle.PID) == 13
+      reco: {prefix: Muon}
+    jet: {truth: {prefix: GenJet}, reco: {prefix: Jet}}
+    met: {truth: {pt: GenMissingET.MET, phi: GenMissingET.Phi}, reco: {pt: MissingET.MET, phi: MissingET.Phi}}
 
 # The published DSNN's events x 6 x 5 array: electron, muon, three jets and MET; pT, eta, phi, mass and ID.
 dsnn:

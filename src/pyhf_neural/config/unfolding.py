@@ -1,12 +1,11 @@
 """Settings of an unfolder: where its truth and reco objects are, and how it is trained."""
 
-from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from pyhf_neural.config.base import Count, OneOrMany, Settings
-from pyhf_neural.config.objects import Layout, ObjectSpec
+from pyhf_neural.config.objects import ObjectSpec
 
 Kind = Literal["log", "linear", "angle", "mass"]
 FOUR_VECTOR: dict[str, Kind] = {"pt": "log", "eta": "linear", "phi": "angle", "mass": "mass"}
@@ -75,10 +74,10 @@ class Margin(Settings):
 class Collection(Settings):
     """One kind of object in a whole event. One without an eta, such as MET, has a single value in each event."""
 
-    truth: ObjectSpec
-    """The truth branches. A plain name is their prefix."""
-    reco: ObjectSpec
-    """The reco branches. A plain name is their prefix."""
+    truth: ObjectSpec = ObjectSpec()
+    """The truth branches. A plain name is their prefix. A layout gives them for electron, muon, jet and met."""
+    reco: ObjectSpec = ObjectSpec()
+    """The reco branches. A plain name is their prefix. A layout gives them for electron, muon, jet and met."""
     cut: str | None = None
     """Only objects that pass this count in selections and observables, at both levels. It is an expression in `pt`,
     `eta`, `phi`, `mass` and the extras."""
@@ -99,11 +98,11 @@ class Collection(Settings):
 
 
 class UnfolderSettings(Settings):
-    """With `collections`, whole events are unfolded. Without, each object is unfolded on its own."""
+    """With `collections` or a `selection`, whole events are unfolded. Without, each object is unfolded on its own."""
 
     collections: dict[str, Collection] = {}
     """The objects of a whole event, by name. A collection `jet` gives expressions `jet_pt`, `jet_eta` and so on, in
-    GeV and by falling pT."""
+    GeV and by falling pT. With a layout, the default is those of its collections that the files have at both levels."""
     selection: str | None = None
     """Whole events must pass this at detector level to be data, and at truth level to be fiducial."""
     truth_selection: str | None = None
@@ -137,9 +136,14 @@ class UnfolderSettings(Settings):
 
     _prefixes = field_validator("truth", "reco", mode="before")(_as_prefix)
 
+    @field_validator("collections", mode="before")
+    @classmethod
+    def _by_name(cls, collections: Any) -> Any:
+        return {str(name): {} for name in collections} if isinstance(collections, list | tuple) else collections
+
     @property
     def whole_events(self) -> bool:
-        return bool(self.collections)
+        return bool(self.collections or self.selection or self.truth_selection or self.reco_selection)
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -163,9 +167,9 @@ class UnfolderSettings(Settings):
     def _check_whole_events(self) -> None:
         for key in PER_OBJECT_KEYS:
             if getattr(self, key) != UnfolderSettings.model_fields[key].default:
-                raise ValueError(f"'{key}' belongs to a per-object model, so it can't be given with collections")
+                raise ValueError(f"'{key}' belongs to a per-object model, not to one of whole events")
         if self.preset == "paper" or self.match.index:
-            raise ValueError("the paper preset and matching by index work object by object, not with collections")
+            raise ValueError("the paper preset and matching by index work object by object, not on whole events")
         for name in [*self.collections, *self.features]:
             if not name.isidentifier():
                 raise ValueError(f"expressions must be able to name '{name}': use letters, digits and underscores")
@@ -174,8 +178,6 @@ class UnfolderSettings(Settings):
                 raise ValueError(f"the event feature '{name}' has no pT to go with, so its kind must be log or linear")
 
     def _check_per_object(self) -> None:
-        if self.selection or self.truth_selection or self.reco_selection:
-            raise ValueError("an event selection needs collections; single objects take truth_cut and reco_cut")
         if next(iter(self.kinds.values())) not in {"log", "linear"}:
             raise ValueError("the first feature must be of kind log or linear")
         if self.features and self.smear:
@@ -184,23 +186,3 @@ class UnfolderSettings(Settings):
             raise ValueError("the paper's network takes six moments or none")
         if self.truth.extra or self.reco.extra:
             raise ValueError("to unfold more than four-vectors, list every quantity under features")
-
-
-def with_layout(settings: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    """A layout gives the branches of its collections, or else of single jets. The user's own keys come first.
-
-    A selection without collections takes all of the layout's.
-    """
-    asked = settings.get("collections")
-    if isinstance(asked, list | tuple):
-        asked = {name: {} for name in asked}
-    if not asked and settings.get("selection"):
-        asked = {name: {} for name in layout.event_unfolding}
-    if not asked:
-        return layout.unfolding | dict(settings)
-    if isinstance(asked, Mapping):
-        asked = {
-            name: layout.event_unfolding.get(name, {}) | (own or {}) if isinstance(own, dict | None) else own
-            for name, own in asked.items()
-        }
-    return {**settings, "collections": asked}

@@ -5,6 +5,7 @@ come first, by falling pT. An empty slot is all zeros.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -185,12 +186,14 @@ class EventSide(Side):
     def _truth_branches(self) -> dict[str, Callable[[Content], Any]]:
         """Each truth branch in the training's own form and unit. At detector level it stands for its twin."""
         makers: dict[str, Callable[[Content], Any]] = {}
+        owners = Counter(text for each in self.settings.collections.values() for text in each.truth.expressions)
         for name, collection in self.settings.collections.items():
             for key, texts in collection.truth.fields.items():
                 field = key.removeprefix("extra:")
                 if key != field and field not in self.specs[name].extra:
                     continue
-                if all(map(_is_branch, texts)):
+                # A branch that several collections share, like the leptons of all flavours, can't stand for one.
+                if all(_is_branch(text) and owners[text] == 1 for text in texts):
                     for slot, text in enumerate(texts):
                         makers[text] = partial(self._branch, name, field, None if collection.listed else slot)
                 else:
@@ -213,7 +216,7 @@ class EventSide(Side):
     def _field(self, name: str, field: str, objects: Array) -> Array:
         if field in self.specs[name].extra:
             return objects[..., EXTRAS + list(self.specs[name].extra).index(field)]
-        return components(*(objects[..., i] for i in (PT, ETA, PHI, MASS)), [field])[field]
+        return components(objects[..., PT], objects[..., ETA], objects[..., PHI], objects[..., MASS], [field])[field]
 
     def _list(self, name: str, field: str, content: Content) -> ak.Array:
         block = content.objects[name]

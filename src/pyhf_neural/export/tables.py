@@ -1,16 +1,17 @@
-"""Factors and unfolded objects, written piece by piece as Parquet or as a ROOT tree."""
+"""Factors and unfolded draws, written piece by piece as Parquet or as a ROOT tree."""
 
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import awkward as ak
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import uproot
 
-from pyhf_neural.aliases import Array, PathLike
+from pyhf_neural.aliases import PathLike
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.sample import as_sample
 from pyhf_neural.storage import atomic, protecting
@@ -19,14 +20,27 @@ if TYPE_CHECKING:
     from pyhf_neural.reweight.reweighter import Reweighter
     from pyhf_neural.unfold.unfolder import Unfolder
 
+SUFFIXES = {".parquet", ".pq", ".parq", ".root", ""}
 
-def _write(path: PathLike, tree: str, parts: Iterable[dict[str, Array]]) -> int:
+
+def _arrow(part: dict[str, Any]) -> pa.Table:
+    return pa.table(
+        {
+            name: ak.to_arrow(values, list_to32=True, extensionarray=False) if isinstance(values, ak.Array) else values
+            for name, values in part.items()
+        }
+    )
+
+
+def _write(path: PathLike, tree: str, parts: Iterable[dict[str, Any]]) -> int:
+    if Path(path).suffix.lower() not in SUFFIXES:
+        raise UserError(f"{path} would be written as Parquet or as a ROOT tree, so it must end in .parquet or .root.")
     waiting, rows = iter(parts), 0
     with atomic(path) as partial:
         first = next(waiting)
         if Path(path).suffix.lower() == ".root":
             with partial.open("w+b") as handle, uproot.recreate(handle) as file:
-                written = file.mktree(tree, {name: values.dtype for name, values in first.items()})
+                written = file.mktree(tree, {name: ak.type(values).content for name, values in first.items()})
                 for part in chain([first], waiting):
                     if size := len(next(iter(part.values()))):
                         written.extend(part)
@@ -34,9 +48,9 @@ def _write(path: PathLike, tree: str, parts: Iterable[dict[str, Array]]) -> int:
         else:
             # Random floats don't repeat or compress, and trying takes longer than making them.
             with pq.ParquetWriter(
-                partial, pa.table(first).schema, use_dictionary=False, compression="none", write_statistics=False
+                partial, _arrow(first).schema, use_dictionary=False, compression="none", write_statistics=False
             ) as writer:
-                for table in map(pa.table, chain([first], waiting)):
+                for table in map(_arrow, chain([first], waiting)):
                     writer.write_table(table)
                     rows += len(table)
     return rows
@@ -52,7 +66,19 @@ def write_factors(reweighter: "Reweighter", events: Any, path: PathLike) -> int:
 
 
 def write_unfolded(unfolder: "Unfolder", data: Any, path: PathLike, *, draws: int = 8, seed: int = 0) -> int:
-    """The columns of `Unfolder.unfold`. A name ending in .root gives the tree `Unfolded`. Returns the rows."""
+    """Write the columns of `Unfolder.unfold` piece by piece, and return the number of rows.
+
+    Parameters
+    ----------
+    unfolder : Unfolder
+        A trained one.
+    data : files, arrays or Sample
+        They are unfolded as one data set.
+    path : path
+        A Parquet file or, if the name ends in .root, a ROOT file with the tree `Unfolded`.
+    draws, seed : int
+        As for `Unfolder.unfold`.
+    """
     sample = unfolder.sample(data)
     with protecting(sample.paths):
         return _write(path, "Unfolded", unfolder.chunks(sample, draws=draws, seed=seed))

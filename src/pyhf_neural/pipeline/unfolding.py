@@ -11,17 +11,14 @@ import numpy as np
 from pyhf_neural.aliases import Json
 from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.config.measurement import BackgroundConfig, DetectorConfig, Unfolding
-from pyhf_neural.config.objects import layout_of
 from pyhf_neural.config.sources import Source
-from pyhf_neural.config.unfolding import UnfolderSettings, with_layout
 from pyhf_neural.errors import about
-from pyhf_neural.events.rows import Side
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.events.sides import side_of
 from pyhf_neural.pipeline import inputs, predictions
 from pyhf_neural.pipeline.learned import Learned
 from pyhf_neural.pipeline.steps import Steps
-from pyhf_neural.pipeline.unfolder import train_unfolder, unfolder_inputs
+from pyhf_neural.pipeline.unfolder import train_unfolder, training_settings, unfolder_inputs
 from pyhf_neural.results.observable import Axis, Observable
 from pyhf_neural.results.varied import Background, DetectorVariation
 
@@ -86,21 +83,18 @@ def checks(analysis: Analysis) -> Iterator[tuple[str, Callable[[], object]]]:
     yield from predictions.checks(analysis, config)
     if config.model:
         return
-    asked = config.model_dump(include=set(UnfolderSettings.model_fields), exclude_unset=True)
-    settings = UnfolderSettings.parse(with_layout(asked, layout_of(analysis.layout)))
-    truth, reco = (side_of(settings, level) for level in ("truth", "reco"))
 
-    def read(side: Side, sample: Callable[[], Sample], texts: list[str]) -> None:
-        resolved = side.resolved(sample())
+    def read(level: str, sample: Callable[[], Sample], texts: list[str]) -> None:
+        resolved = side_of(training_settings(analysis), level).resolved(sample())
         list(resolved.stream(sample().head(inputs.HEAD), lambda rows: resolved.observe_all(texts, rows.values)))
 
-    yield "The data to unfold", partial(read, reco, partial(inputs.observed, analysis, config.data), [])
+    yield "The data to unfold", partial(read, "reco", partial(inputs.observed, analysis, config.data), [])
     for name, source in config.background.items():
         reader = inputs.observed if source.data_driven else inputs.simulated
-        yield f"Background '{name}'", partial(read, reco, partial(reader, analysis, source), [])
+        yield f"Background '{name}'", partial(read, "reco", partial(reader, analysis, source), [])
     for name, each in config.spectra.items():
         texts = [*(axis.observable for axis in (each, each.by) if axis), *filter(None, [each.cut])]
-        yield f"Spectrum '{name}'", partial(read, truth, lambda: unfolder_inputs(analysis)[1][0], texts)
+        yield f"Spectrum '{name}'", partial(read, "truth", lambda: unfolder_inputs(analysis)[1][0], texts)
 
 
 def measure(analysis: Analysis, config: Unfolding, steps: Steps, learned: dict[str, list[Learned]]) -> Path | None:

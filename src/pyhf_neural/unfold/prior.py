@@ -6,6 +6,7 @@ reco distributions. This is the only place where the data's process enters.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -38,7 +39,7 @@ class Summary:
     @staticmethod
     def sums(weight: Array, outside: Array) -> tuple[int, float, float, float, float]:
         weight = weight.astype(float)
-        return len(weight), weight.sum(), weight @ weight, abs(weight).sum(), abs(weight[outside]).sum()
+        return len(weight), weight.sum(), float(weight @ weight), abs(weight).sum(), abs(weight[outside]).sum()
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
@@ -83,6 +84,11 @@ class Prior(ABC):
     @abstractmethod
     def open(self) -> Array:
         """The covariance of what the data leave to the penalty P: H^-1 P H^-1, for the fit's Hessian H."""
+
+    def unexplained(self, changes: Sequence[Summary]) -> tuple[Array, Array] | None:
+        """For each change of the data, given as signed rows on the data's scale: how far the fit's residual points
+        along it, and the covariance of that. None for a prior that is free enough to absorb any smooth change."""
+        return None
 
     @property
     def concerns(self) -> tuple[str, ...]:

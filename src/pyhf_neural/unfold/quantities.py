@@ -48,12 +48,12 @@ def refuse_placeholder(column: Array, text: str) -> None:
     for extreme in (column.min(), column.max()):
         others = column[column != extreme]
         repeated = len(column) - len(others) > max(2, PLACEHOLDER_SHARE * len(column))
-        if repeated and len(np.unique(others[:1000])) > MOST_UNEVEN_LEVELS:
-            if abs(others - extreme).min() > PLACEHOLDER_GAP * others.std():
-                raise UserError(
-                    f"'{text}' is exactly {extreme:g} in {1 - len(others) / len(column):.1%} of the rows, far from "
-                    "all its other values. If that marks an absent value, give it as the feature's 'missing'."
-                )
+        continuous = repeated and len(np.unique(others[:1000])) > MOST_UNEVEN_LEVELS
+        if continuous and abs(others - extreme).min() > PLACEHOLDER_GAP * others.std():
+            raise UserError(
+                f"'{text}' is exactly {extreme:g} in {1 - len(others) / len(column):.1%} of the rows, far from all "
+                "its other values. If that marks an absent value, give it as the feature's 'missing'."
+            )
 
 
 @dataclass(frozen=True)

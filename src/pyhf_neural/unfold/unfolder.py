@@ -12,11 +12,12 @@ import numpy as np
 
 from pyhf_neural.aliases import PathLike
 from pyhf_neural.config.objects import Layout, layout_of
-from pyhf_neural.config.unfolding import UnfolderSettings, with_layout
+from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.errors import UserError, about
 from pyhf_neural.events import expressions
 from pyhf_neural.events.rows import Rows
 from pyhf_neural.events.sample import Sample, as_sample
+from pyhf_neural.events.sides import for_training
 from pyhf_neural.learning.modelfile import load_model, save_model
 from pyhf_neural.learning.training import isolated
 from pyhf_neural.parallel import portable
@@ -76,7 +77,7 @@ class Unfolder:
 
     def __init__(self, *, layout: str | None = None, seed: int = 0, **settings: Any) -> None:
         self.seed, self._layout = seed, layout_of(layout)
-        self._asked = UnfolderSettings.parse(with_layout(settings, self._layout))
+        self._asked = UnfolderSettings.parse(settings)
         self._trained: Trained | None = None
 
     def __repr__(self) -> str:
@@ -156,7 +157,8 @@ class Unfolder:
         if not processes:
             raise UserError("Training needs at least one process.")
         samples = [as_sample(process, layout=self._layout) for process in processes]
-        model, loss = (learn_events if self._asked.whole_events else learn_objects)(samples, self._asked, self.seed)
+        settings = for_training(self._asked, self._layout, samples[0])
+        model, loss = (learn_events if settings.whole_events else learn_objects)(samples, settings, self.seed)
         closure, cuts = check_closure(model, self.seed), {sample.cut for sample in samples}
         weights = [part.weight for sample in samples for part in sample.parts if part.weight != "1"]
         layout = Layout(tree=samples[0].tree or self._layout.tree, weight=next(iter(weights), None))
@@ -221,7 +223,7 @@ class Unfolder:
             For the `conditioning` of `unfold`. Its `concerns` say how the data are unlike the training.
         """
         sample, job = self.sample(data), partial(_summary, self.model)
-        parts = []
+        parts: list[Summary] = []
         for each in (sample, *(self.sample(events).scaled(-1) for events in background)):
             self.check_selection(each)
             parts += self.model.reco.stream(each, job, label="Summarising")

@@ -37,8 +37,10 @@ def load_objects(settings: UnfolderSettings, table: Simulation, header: Json, pa
 
 def _table_of(pairs: dict[str, Array]) -> Simulation:
     seen = ~np.isnan(pairs["reco"][:, 0])
-    reco, labels = np.where(seen[:, None], pairs["reco"], pairs["truth"]), ("weight", "event", "process")
-    return Simulation(pairs["truth"], reco, ~pairs["fake"], seen, *map(pairs.__getitem__, labels), np.zeros_like(seen))
+    reco, held_out = np.where(seen[:, None], pairs["reco"], pairs["truth"]), np.zeros_like(seen)
+    return Simulation(
+        pairs["truth"], reco, ~pairs["fake"], seen, pairs["weight"], pairs["event"], pairs["process"], held_out
+    )
 
 
 def load_version_1(settings: UnfolderSettings, header: Json, parts: Parts) -> ObjectModel:

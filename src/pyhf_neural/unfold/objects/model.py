@@ -19,7 +19,7 @@ from pyhf_neural.unfold.noise import uniforms
 from pyhf_neural.unfold.objects.corrections import Odds, gain, purity
 from pyhf_neural.unfold.objects.moments import Moments
 from pyhf_neural.unfold.objects.networks import FramedPosterior, LogWeight, PaperPosterior
-from pyhf_neural.unfold.objects.pairs import read_pairs, resolved
+from pyhf_neural.unfold.objects.pairs import read_pairs
 from pyhf_neural.unfold.objects.prior import Binning, ObjectPrior, SplineFitter
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.prior import Prior, Summary
@@ -94,7 +94,7 @@ class ObjectModel(Model):
 
     @isolated()
     def read_simulation(self, sample: Sample) -> Simulation:
-        table = read_pairs(sample, resolved(self.settings, sample), [0])
+        table = read_pairs(sample, self.settings, [0])
         if len(fakes := np.flatnonzero(~table.passes_truth)):
             prior = self.fit_prior(self.summarise(table.reco[table.passes_reco], table.weight[table.passes_reco]))
             table.truth[fakes] = self.draw(table.reco[fakes], table.event[fakes], 1, 0, prior).values[:, 0]

@@ -54,13 +54,6 @@ def _pairs(settings: UnfolderSettings, wanted: list[str], seed: Sequence[int], c
     )
 
 
-def resolved(settings: UnfolderSettings, sample: Sample) -> UnfolderSettings:
-    settings = ObjectSide(settings, "truth").resolved(sample).settings
-    if not settings.smear or sample.has([f"{prefix}_pt" for prefix in settings.reco.prefix]):
-        settings = ObjectSide(settings, "reco").resolved(sample).settings
-    return settings
-
-
 def read_pairs(sample: Sample, settings: UnfolderSettings, seed: Sequence[int]) -> Simulation:
     """For resolved settings. `seed` is for the smearing."""
     truth = ObjectSide(settings, "truth").wanted(sample)

@@ -15,7 +15,7 @@ from pyhf_neural.unfold.objects.mixture import responses_differ, training_shares
 from pyhf_neural.unfold.objects.model import BLOCK, ObjectModel, ObjectNetworks
 from pyhf_neural.unfold.objects.moments import Grid, Moments
 from pyhf_neural.unfold.objects.networks import Examples
-from pyhf_neural.unfold.objects.pairs import read_pairs, resolved
+from pyhf_neural.unfold.objects.pairs import read_pairs
 from pyhf_neural.unfold.objects.prior import Binning
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.objects.splines import ROWS
@@ -81,16 +81,13 @@ def learn_corrections(networks: ObjectNetworks, table: Simulation, vectors: Arra
     truth = np.where(real[:, None], table.truth, unfolded)
     if networks.misses is not None:
         above, below = weight * np.outer(real, [1, 0]), weight * np.outer(share, [0, 1])
-        values, vector, above, below = (
-            tensor(x[used]) for x in (np.stack([truth, unfolded], 1), vectors, above, below)
-        )
-        networks.misses.learn(values, vector, above, below, rng)
+        both = np.stack([truth, unfolded], axis=1)
+        networks.misses.learn(tensor(both[used]), tensor(vectors[used]), tensor(above[used]), tensor(below[used]), rng)
     return truth
 
 
 def learn_objects(samples: Sequence[Sample], settings: UnfolderSettings, seed: int) -> tuple[ObjectModel, list[float]]:
     """The model, and its diffusion's loss curve."""
-    settings = resolved(settings, samples[0])
     tables = [read_pairs(sample, settings, [seed, process]) for process, sample in enumerate(samples)]
     table = pooled(tables, [str(sample) for sample in samples], seed)
     seen, real = table.passes_reco, table.passes_truth
@@ -106,10 +103,11 @@ def learn_objects(samples: Sequence[Sample], settings: UnfolderSettings, seed: i
     regular, space = find_regularities(table, settings), Space(list(settings.kinds.values()))
     axes = [axis for axis in space.open if axis == 0 or axis not in regular.ties]
     mixes = settings.conditioning == "spectrum" and len(axes) > 1 and _needs_mixture(table, space)
-    shape = {"fakes": not real.all(), "misses": not seen.all(), "mixed": len(samples) * mixes}
     width = 128 if pairs > 200_000 else 64 if pairs > 20_000 else 32
     with seeded(seed):
-        networks = ObjectNetworks(settings, regular, width=width, **shape).to(device())
+        networks = ObjectNetworks(
+            settings, regular, width=width, fakes=not real.all(), misses=not seen.all(), mixed=len(samples) * mixes
+        ).to(device())
     spread, tensor = regular.spread(table.truth, np.random.default_rng(seed)), networks.tensor
     networks.truth.learn(tensor(spread[real]))
     networks.reco.learn(tensor(table.reco[seen]))

@@ -1,4 +1,4 @@
-"""Two things that a truth event says about itself: which process made it, and how many true events its draw stands for."""
+"""What a truth event says about itself: which process made it, and how many true events its draw stands for."""
 
 import numpy as np
 import torch
@@ -14,6 +14,19 @@ FEWEST_STEPS, MOST_STEPS = 200, 4000
 ROWS_AT_ONCE = 8192
 
 
+class CodeReader(nn.Module):
+    """A small network that reads each code as a place between -2 and 2, and an absent one as lying below them."""
+
+    def __init__(self, descriptors: Descriptors, *sizes: int) -> None:
+        super().__init__()
+        bins = np.array([len(filling) for filling in descriptors.filling.values()])[descriptors.owners]
+        self.bins = nn.Buffer(torch.tensor(bins, dtype=torch.float32), persistent=False)
+        self.network = mlp(len(bins), *sizes)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return self.network(torch.where(codes == ABSENT, -2.5, 4 * (codes + 0.5) / self.bins - 2))
+
+
 class Composition(nn.Module):
     """Classifiers on an event's descriptors.
 
@@ -21,25 +34,29 @@ class Composition(nn.Module):
     of the efficiency, times whatever makes up for the posterior's flaws.
     """
 
-    def __init__(self, descriptors: Descriptors, processes: int) -> None:
+    def __init__(self, loose: Descriptors, fiducial: Descriptors, processes: int) -> None:
         super().__init__()
-        bins = np.array([len(filling) for filling in descriptors.filling.values()])[descriptors.owners]
-        self.bins = nn.Buffer(torch.tensor(bins, dtype=torch.float32), persistent=False)
-        self.process, self.gain = mlp(len(bins), 96, 64, processes), mlp(len(bins), 48, 32, 1)
-        nn.init.zeros_(self.gain[-1].get_parameter("weight"))
-
-    def _inputs(self, codes: Tensor) -> Tensor:
-        return torch.where(codes == ABSENT, -2.5, 4 * (codes + 0.5) / self.bins - 2)
+        self.process, self.gain = CodeReader(loose, 96, 64, processes), CodeReader(fiducial, 48, 32, 1)
+        nn.init.zeros_(self.gain.network[-1].get_parameter("weight"))
+        self.fiducial = fiducial
+        # What the network's gain leaves undone in sharp features, as waves and then the log of an overall factor.
+        self.polish = nn.Buffer(torch.zeros(fiducial.basis.shape[1] + 1))
 
     def _tensor(self, values: Array) -> Tensor:
-        return torch.tensor(values, device=self.bins.device)
+        return torch.tensor(values, device=self.polish.device)
 
-    def __call__(self, codes: Array) -> tuple[Array, Array]:
-        """For codes of (..., columns): each process's probability, and the gain."""
-        parts = map(self._inputs, self._tensor(codes.reshape(-1, codes.shape[-1])).split(ROWS_AT_ONCE))
-        found = torch.cat([torch.cat([self.process(x).softmax(1), self.gain(x).exp()], 1) for x in parts]).cpu().numpy()
-        found = found.reshape(*codes.shape[:-1], found.shape[-1])
-        return found[..., :-1], found[..., -1]
+    def _apply_to(self, reader: CodeReader, codes: Array) -> Tensor:
+        found = torch.cat([reader(part) for part in self._tensor(codes).flatten(0, -2).split(ROWS_AT_ONCE)])
+        return found.view(*codes.shape[:-1], found.shape[-1])
+
+    def membership(self, codes: Array) -> Array:
+        """Each process's probability, for loose codes of (..., columns)."""
+        return self._apply_to(self.process, codes).softmax(-1).cpu().numpy()
+
+    def gains(self, codes: Array) -> Array:
+        """For fiducial codes of (..., columns)."""
+        rough = self._apply_to(self.gain, codes)[..., 0].exp().cpu().numpy()
+        return rough * self.fiducial.factor(self.polish.cpu().numpy(), codes)
 
     @staticmethod
     def _steps(rows: int) -> int:
@@ -51,7 +68,7 @@ class Composition(nn.Module):
         def loss() -> Tensor:
             codes, process, weight = draw()
             # Smoothing keeps the loss bounded where weights are negative.
-            odds = self.process(self._inputs(codes))
+            odds = self.process(codes)
             return (weight * cross_entropy(odds, process, reduction="none", label_smoothing=0.002)).mean()
 
         train(self.process, loss, steps=self._steps(len(codes)), rate=5e-3, decay=0.1, label="Telling processes apart")
@@ -64,7 +81,7 @@ class Composition(nn.Module):
         def loss() -> Tensor:
             truth, drawn, above, below = draw()
             pick = torch.randperm(drawn.shape[1], generator=rng, device=drawn.device)[:2]
-            true, found = (self.gain(self._inputs(x))[..., 0].clamp(-8, 8) for x in (truth, drawn[:, pick]))
+            true, found = (self.gain(x)[..., 0].clamp(-8, 8) for x in (truth, drawn[:, pick]))
             return (above * softplus(-true) + (below[:, pick] * softplus(found)).mean(1)).mean()
 
         train(self.gain, loss, steps=self._steps(len(truth)), rate=5e-3, decay=0.1, label="Training fakes and misses")

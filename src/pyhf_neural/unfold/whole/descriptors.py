@@ -18,14 +18,15 @@ from pyhf_neural.aliases import Array, Json
 from pyhf_neural.events.objects import wrap
 from pyhf_neural.events.whole import COUNTED, ETA, EXTRAS, MASS, PHI, PT, Content, EventSide, is_transverse
 
-CODES = 64
+CODES = 96
 ABSENT = CODES
 # A collection's leading objects are those that this share of the events have, up to MOST_LEADING.
 COMMON, MOST_LEADING = 0.02, 5
 # Only the first few of them are described in more than their pT, and paired with other collections.
 DETAILED, MOST_PAIRED = 3, 7
-# The waves on an observable. A mass gets more, since resonances are the sharp features that data can resolve.
-WAVES, MASS_WAVES = 7, 18
+# The waves on an observable, and on a mass, which can have a resonance or an edge. The prior needs only what the
+# data can resolve, while corrections to the draws need all that the simulated truth shows.
+COARSE, FINE = (5, 16), (8, 36)
 # A quantity with no more values than this has one code for each.
 FEW_VALUES = 12
 
@@ -93,7 +94,9 @@ def _pair(a: Leader, b: Leader) -> Iterator[tuple[str, list[Array]]]:
     yield f"pt({a.name} + {b.name})", [both.pt + mark]
 
 
-def _collection(name: str, slots: list[Leader], leading: int, extras: list[str]) -> Iterator[tuple[str, list[Array]]]:
+def _collection(
+    name: str, slots: list[Leader], leading: int, extras: dict[int, str]
+) -> Iterator[tuple[str, list[Array]]]:
     if not slots[0].transverse:
         yield f"Length$({name}_pt)", [reduce(add, (slot.fields[COUNTED] for slot in slots))]
     for i, slot in enumerate(slots[:leading]):
@@ -102,7 +105,7 @@ def _collection(name: str, slots: list[Leader], leading: int, extras: list[str])
         if i < DETAILED and not slot.transverse:
             yield f"abs({name}_eta{place})", [abs(slot.fields[ETA]) + slot.mark]
             yield f"{name}_mass{place}", [slot.fields[MASS] + slot.mark]
-    for i, extra in enumerate(extras):
+    for i, extra in extras.items():
         yield f"{name}_{extra}", [slot.fields[EXTRAS + i] + slot.mark for slot in slots[:leading]]
     if leading > 1:
         yield f"Sum$({name}_pt)", [reduce(add, (slot.fields[PT] * slot.fields[COUNTED] for slot in slots))]
@@ -125,7 +128,10 @@ def describe(side: EventSide, leading: dict[str, int], content: Content) -> dict
     }
     found = {name: [content.features[:, i]] for i, name in enumerate(side.settings.features)}
     for name, spec in side.specs.items():
-        found |= _collection(name, slots[name], leading[name], list(spec.extra))
+        # No weight of the truth can move an extra that has no truth, such as a b tag, except by distorting the rest.
+        unfolded = side.settings.collections[name].truth.extra
+        extras = {i: extra for i, extra in enumerate(spec.extra) if extra in unfolded}
+        found |= _collection(name, slots[name], leading[name], extras)
     ranked = [slots[name][i] for i in range(DETAILED) for name in slots if i < leading[name]]
     for a, b in combinations(ranked[:MOST_PAIRED], 2):
         found |= _pair(a, b)
@@ -139,6 +145,16 @@ def describe(side: EventSide, leading: dict[str, int], content: Content) -> dict
         for name in (name for name in slots if name not in lists):
             found[f"pT of all objects and {name}"] = [(visible + slots[name][0].momentum).pt]
     return found
+
+
+def _loosened(content: Content) -> Content:
+    """With the objects in the margin counted too."""
+    objects = {}
+    for name, block in content.objects.items():
+        block = block[:, : max(1, int(block[..., PT].any(axis=0).sum()))]
+        objects[name] = block[np.arange(len(block))[:, None], np.argsort(-block[..., PT], axis=1, kind="stable")]
+        objects[name][..., COUNTED] = objects[name][..., PT] > 0
+    return Content(objects, content.features)
 
 
 def _edges(values: Array) -> Array:
@@ -156,17 +172,22 @@ def _edges(values: Array) -> Array:
 
 @dataclass(frozen=True)
 class Descriptors:
-    """`edges` has each observable's bins, `widths` its number of columns, and `filling` its share in each code."""
+    """`edges` has each observable's bins, `widths` its number of columns, and `filling` its share in each code.
+
+    The prior's descriptors are `loose`: they also count the objects in the margin, because nature makes no step at an
+    analysis's cut, and data could hardly measure one. The others describe the fiducial event, and have finer waves.
+    """
 
     side: EventSide
+    loose: bool
     leading: dict[str, int]
     edges: dict[str, Array]
     widths: dict[str, int]
     filling: dict[str, Array]
 
     @classmethod
-    def learn(cls, side: EventSide, values: Array) -> Self:
-        content = side.unpack(values)
+    def learn(cls, side: EventSide, values: Array, *, loose: bool) -> Self:
+        content = _loosened(side.unpack(values)) if loose else side.unpack(values)
         leading = {
             name: int(np.clip((block[..., COUNTED].mean(axis=0) > COMMON).sum(), 1, MOST_LEADING))
             for name, block in content.objects.items()
@@ -177,13 +198,13 @@ class Descriptors:
             if len(pooled := pooled[np.isfinite(pooled)]) and len(found := _edges(pooled).astype(np.float32)):
                 edges[name], widths[name] = found, len(columns)
                 filling[name] = np.bincount(np.searchsorted(found, pooled), minlength=len(found) + 1) / len(pooled)
-        return cls(side, leading, edges, widths, filling)
+        return cls(side, loose, leading, edges, widths, filling)
 
     def to_json(self) -> Json:
         listed = {
             key: {name: each.tolist() for name, each in getattr(self, key).items()} for key in ("edges", "filling")
         }
-        return listed | {"leading": self.leading, "widths": self.widths}
+        return listed | {"loose": self.loose, "leading": self.leading, "widths": self.widths}
 
     @classmethod
     def from_json(cls, side: EventSide, content: Json) -> Self:
@@ -191,17 +212,21 @@ class Descriptors:
             {name: np.array(each, dtype) for name, each in content[key].items()}
             for key, dtype in (("edges", np.float32), ("filling", float))
         )
-        return cls(side, content["leading"], edges, content["widths"], filling)
+        return cls(side, content["loose"], content["leading"], edges, content["widths"], filling)
 
     def codes(self, content: Content) -> Array:
         """(events, columns)."""
-        found = describe(self.side, self.leading, content)
+        found = describe(self.side, self.leading, _loosened(content) if self.loose else content)
         codes = np.empty((len(self.owners), len(content)), dtype=np.uint8)
         columns = ((edges, column) for name, edges in self.edges.items() for column in found[name])
         for row, (edges, column) in zip(codes, columns, strict=True):
             # NaN sorts last, so it falls beyond this padding.
             row[:] = np.searchsorted(np.pad(edges, (0, CODES - len(edges)), constant_values=np.inf), column)
         return np.ascontiguousarray(codes.T)
+
+    def of(self, values: Array) -> Array:
+        """The codes of rows."""
+        return self.codes(self.side.unpack(values))
 
     @cached_property
     def owners(self) -> Array:
@@ -213,7 +238,7 @@ class Descriptors:
         """For each observable, (codes, waves): cosines over its bins, less their mean in the training."""
         tables = []
         for name, filling in self.filling.items():
-            count = min(len(filling) - 1, MASS_WAVES if name.startswith(("mass", "mt")) else WAVES)
+            count = min(len(filling) - 1, (COARSE if self.loose else FINE)[name.startswith(("mass", "mt"))])
             table = np.cos(np.pi * np.outer((np.arange(len(filling)) + 0.5) / len(filling), np.arange(1, count + 1)))
             table = (table - filling @ table) / np.sqrt(self.widths[name])
             tables.append(np.pad(table, ((0, CODES + 1 - len(table)), (0, 0))).astype(np.float32))
@@ -243,3 +268,7 @@ class Descriptors:
         """`features(codes) @ coefficients`, for codes of (..., columns)."""
         table = (self.basis @ coefficients).astype(np.float32)
         return (self.indicators(codes.reshape(-1, codes.shape[-1])) @ table).reshape(codes.shape[:-1])
+
+    def factor(self, coefficients: Array, codes: Array) -> Array:
+        """The exponential of the waves' sum, plus a constant that is the last coefficient."""
+        return np.exp(self.evaluate(coefficients[:-1], codes) + np.float32(coefficients[-1]))

@@ -1,7 +1,7 @@
 """A whole-event model: its training, and how it draws and weighs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,40 +22,41 @@ from pyhf_neural.unfold.whole.calibration import GROUP, Traits, calibrate, group
 from pyhf_neural.unfold.whole.composition import Composition
 from pyhf_neural.unfold.whole.descriptors import Descriptors, describe
 from pyhf_neural.unfold.whole.posterior import EventPosterior, Shape
-from pyhf_neural.unfold.whole.prior import Coded, EventPrior, Means, MomentFitter, Vocabulary
+from pyhf_neural.unfold.whole.prior import Coded, EventPrior, Means, MomentFitter, Vocabulary, blur_of
 from pyhf_neural.unfold.whole.reading import read_events, read_training
 from pyhf_neural.unfold.whole.tokens import Tokeniser
 
 BLOCK = 8192, 32_768
 # The seed of the simulation's own draws, which no user's draws share.
 OWN_SEED = 2**40
+LEVELS = {"truth": "truth", "fiducial": "truth", "reco": "reco"}
 
 
 @dataclass(frozen=True)
 class EventDraws(Draws):
-    """With each draw's descriptors, and each process's probability."""
+    """With the rest of each draw's `Traits`."""
 
+    loose: Array
     codes: Array
     membership: Array
 
 
-def _own_draws(posterior: EventPosterior, descriptors: Descriptors, table: Simulation) -> tuple[Array, Array]:
-    """The codes of GROUP draws of each reco event, and whether they pass the truth selection."""
+def _own_draws(posterior: EventPosterior, truth: Descriptors, fiducial: Descriptors, table: Simulation) -> Traits:
+    """GROUP draws of each reco event, with no process yet, and a gain of 1 where they pass the truth selection."""
 
-    def draw(rows: Array) -> tuple[Array, Array]:
+    def draw(rows: Array) -> Traits:
         content = posterior.draw(table.reco[rows], rows * MAX_SLOTS, GROUP, OWN_SEED)
-        codes, passes = descriptors.codes(content), descriptors.side.passes(content)
-        return codes.reshape(len(rows), GROUP, -1), passes.reshape(len(rows), GROUP)
+        parts = truth.codes(content), fiducial.codes(content), np.ones((len(content), 0)), truth.side.passes(content)
+        return Traits(*(part.reshape(len(rows), GROUP, *part.shape[1:]) for part in parts))
 
     seen = np.flatnonzero(table.passes_reco)
-    blocks = np.array_split(seen, -(-len(seen) * GROUP // BLOCK[1]))
-    codes, passes = zip(*across_cores(draw, blocks, label=None), strict=True)
-    return np.concatenate(codes), np.concatenate(passes)
+    return Traits.concatenate(across_cores(draw, np.array_split(seen, -(-len(seen) // BLOCK[0]))))
 
 
-def _traits(composition: Composition, codes: Array, passes: Array) -> Traits:
-    membership, gain = composition(codes)
-    return Traits(codes, membership.astype(np.float16), (gain * passes).astype(np.float16))
+def _completed(traits: Traits, composition: Composition) -> Traits:
+    return replace(
+        traits, membership=composition.membership(traits.loose), gain=traits.gain * composition.gains(traits.codes)
+    )
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class EventModel(Model):
 
     def summarise(self, reco: Array, weight: Array) -> Means:
         descriptors = self.vocabulary.reco
-        cells = descriptors.indicators(descriptors.codes(descriptors.side.unpack(reco))).T @ weight.astype(float)
+        cells = descriptors.indicators(descriptors.of(reco)).T @ weight.astype(float)
         return Means(*Means.sums(weight, self.posterior.tokeniser.outside(reco)), descriptors.basis.T @ cells)
 
     @cached_property
@@ -95,61 +96,74 @@ class EventModel(Model):
         return fitter.fit(summary, start.solution if isinstance(start, EventPrior) else None)
 
     def _draw(self, reco: Array, keys: Array, draws: int, seed: int, prior: Prior) -> EventDraws:
-        content, descriptors = self.posterior.draw(reco, keys, draws, seed), self.vocabulary.truth
-        codes, passes = descriptors.codes(content), descriptors.side.passes(content)
-        membership, gain = self.vocabulary.composition(codes)
-        parts = descriptors.side.pack(content), passes, gain * passes, codes, membership
+        content, vocabulary = self.posterior.draw(reco, keys, draws, seed), self.vocabulary
+        loose, codes, side = vocabulary.truth.codes(content), vocabulary.fiducial.codes(content), vocabulary.truth.side
+        passes, composition = side.passes(content), vocabulary.composition
+        parts = (
+            side.pack(content),
+            passes,
+            passes * composition.gains(codes),
+            loose,
+            codes,
+            composition.membership(loose),
+        )
         return EventDraws(*(part.reshape(len(reco), draws, *part.shape[1:]) for part in parts))
 
     @isolated()
     def _correction(self, prior: EventPrior, group: int) -> Array:
         if group not in prior.corrections:
-            traits = self.traits
+            traits, vocabulary = self.traits, self.vocabulary
             if not self._is_own(prior.table):
-                own = _own_draws(self.posterior, self.vocabulary.truth, prior.table)
-                traits = _traits(self.vocabulary.composition, *own)
-            prior.corrections[group] = calibrate(prior, traits, group)
+                own = _own_draws(self.posterior, vocabulary.truth, vocabulary.fiducial, prior.table)
+                traits = _completed(own, vocabulary.composition)
+            prior.corrections[group] = calibrate(
+                vocabulary.fiducial, prior.table, prior.coded.fiducial, prior.weights, traits, (prior, group)
+            )
         return prior.corrections[group]
 
     def weigh(self, drawn: Draws, prior: Prior) -> Array:
         assert isinstance(drawn, EventDraws)
         assert isinstance(prior, EventPrior)
         group = group_size(drawn.gain.shape[1])
-        correction = self._correction(prior, group)
-        factor = np.exp(self.vocabulary.truth.evaluate(correction[:-1], drawn.codes) + correction[-1])
-        return uncalibrated(prior, Traits(drawn.codes, drawn.membership, drawn.gain), group) * factor
+        factor = self.vocabulary.fiducial.factor(self._correction(prior, group), drawn.codes)
+        return uncalibrated(prior, Traits(drawn.loose, drawn.codes, drawn.membership, drawn.gain), group) * factor
 
     def checked(self, truth: Array) -> dict[str, Array]:
-        descriptors = self.vocabulary.truth
+        descriptors = self.vocabulary.fiducial
         found = describe(descriptors.side, descriptors.leading, descriptors.side.unpack(truth))
         return {name: found[name][0] for name in descriptors.edges}
 
     def stored(self) -> tuple[Json, Parts]:
         vocabulary = self.vocabulary
-        descriptors = {"truth": vocabulary.truth.to_json(), "reco": vocabulary.reco.to_json()}
+        descriptors = {name: getattr(vocabulary, name).to_json() for name in LEVELS}
         parts = {"network": state_of(self.posterior), "composition": state_of(vocabulary.composition)}
-        parts |= {"coded": self.coded._asdict(), "traits": vars(self.traits)}
+        parts |= {"coded": self.coded._asdict(), "traits": vars(self.traits), "prior": {"blur": vocabulary.blur}}
         return self.posterior.to_json() | {"descriptors": descriptors}, parts
 
 
 def assemble(posterior: EventPosterior, table: Simulation, seed: int) -> EventModel:
     """Everything that is learnt after the posterior."""
-    settings, rng = posterior.tokeniser.settings, torch.Generator(device()).manual_seed(seed)
-    truth = Descriptors.learn(EventSide(settings, "truth"), table.truth)
-    reco = Descriptors.learn(EventSide(settings, "reco"), table.reco[table.passes_reco])
-    processes = int(table.process.max()) + 1
+    sides, rng = (posterior.tokeniser.truth, posterior.tokeniser.reco), torch.Generator(device()).manual_seed(seed)
+    truth, fiducial = (Descriptors.learn(sides[0], table.truth, loose=loose) for loose in (True, False))
+    reco, processes = (
+        Descriptors.learn(sides[1], table.reco[table.passes_reco], loose=True),
+        int(table.process.max()) + 1,
+    )
     with seeded(seed):
-        composition = Composition(truth, processes).to(device())
-    vocabulary = Vocabulary(truth, reco, composition, processes)
-    coded, (codes, passes) = vocabulary.code(table), _own_draws(posterior, truth, table)
+        composition = Composition(truth, fiducial, processes).to(device())
+    own = _own_draws(posterior, truth, fiducial, table)
+    vocabulary = Vocabulary(truth, fiducial, reco, composition, processes, blur_of(truth, own.loose))
+    coded, used = vocabulary.code(table), ~table.held_out
     if processes > 1:
-        used = table.passes_reco & ~table.held_out
-        composition.learn_processes(coded.truth[used], table.process[used], table.weight[used], rng)
+        rows = table.passes_reco & used
+        composition.learn_processes(coded.truth[rows], table.process[rows], table.weight[rows], rng)
     # A miss has no draws of its own, so it borrows its neighbour's and gives them no weight.
-    used, place = ~table.held_out, np.maximum(np.cumsum(table.passes_reco) - 1, 0)[~table.held_out]
-    below = (table.weight * table.passes_reco)[used, None] * passes[place]
-    composition.learn_gain(coded.truth[used], codes[place], (table.weight * table.passes_truth)[used], below, rng)
-    return EventModel(settings, table, posterior, vocabulary, coded, _traits(composition, codes, passes))
+    place = np.maximum(np.cumsum(table.passes_reco) - 1, 0)[used]
+    above, below = (table.weight * table.passes_truth)[used], (table.weight * table.passes_reco)[used, None]
+    composition.learn_gain(coded.fiducial[used], own.codes[place], above, below * own.gain[place], rng)
+    polish = calibrate(fiducial, table, coded.fiducial, table.weight * used, _completed(own, composition), None)
+    composition.polish[:] = torch.from_numpy(polish)
+    return EventModel(posterior.tokeniser.settings, table, posterior, vocabulary, coded, _completed(own, composition))
 
 
 def learn_events(samples: Sequence[Sample], settings: UnfolderSettings, seed: int) -> tuple[EventModel, list[float]]:
@@ -171,15 +185,15 @@ def learn_events(samples: Sequence[Sample], settings: UnfolderSettings, seed: in
 
 
 def load_events(settings: UnfolderSettings, table: Simulation, header: Json, parts: Parts) -> EventModel:
-    truth, reco = (
-        Descriptors.from_json(EventSide(settings, level), header["descriptors"][level]) for level in ("truth", "reco")
+    truth, fiducial, reco = (
+        Descriptors.from_json(EventSide(settings, level), header["descriptors"][name]) for name, level in LEVELS.items()
     )
     processes = len(header["processes"])
     with seeded(0):
         posterior = EventPosterior(Tokeniser.from_json(settings, header["tokeniser"]), Shape(**header["shape"]))
-        composition = Composition(truth, processes)
+        composition = Composition(truth, fiducial, processes)
     restore(posterior, parts["network"])
     restore(composition, parts["composition"])
-    vocabulary = Vocabulary(truth, reco, composition.to(device()), processes)
+    vocabulary = Vocabulary(truth, fiducial, reco, composition.to(device()), processes, parts["prior"]["blur"])
     coded, traits = Coded(**parts["coded"]), Traits(**parts["traits"])
     return EventModel(settings, table, posterior.to(device()), vocabulary, coded, traits)

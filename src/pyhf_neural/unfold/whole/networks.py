@@ -98,7 +98,10 @@ class PerKind(nn.Module):
 
 
 class Marginals(NamedTuple):
-    """A residual r maps to u = sinh(tail * asinh((r - centre) / width) - skew) (Jones and Pewsey, Biometrika 96, 761)."""
+    """A residual r maps to u = sinh(tail * asinh((r - centre) / width) - skew).
+
+    This is the sinh-arcsinh distribution of Jones and Pewsey, Biometrika 96, 761.
+    """
 
     centre: Tensor
     width: Tensor

@@ -59,9 +59,9 @@ def _shuffled(present: Tensor, rng: torch.Generator) -> Iterator[tuple[Tensor, T
 
 
 class Described(NamedTuple):
-    """What the encoder says of each token, flat. `index` gives a token's row from its event and slot."""
+    """What the encoder says of each token, flat. `row` gives a token's place from its event and slot."""
 
-    index: Tensor
+    row: Tensor
     role: Tensor
     base: Tensor
     state: Tensor
@@ -111,7 +111,7 @@ class EventPosterior(nn.Module):
 
     # The encoder.
 
-    def _encode(self, tokens: Tokens, events: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def _encode(self, tokens: Tokens[Tensor], events: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         seen, role = slots[: len(slots) - self.tokeniser.spares], self.roles[slots]
         kind, (pt, eta, phi, mass) = role[: len(seen)], tokens.vectors[events, seen].unbind(-1)
         vectors, kinds = (pt / self.tokeniser.unit, eta, phi, mass / self.tokeniser.unit), len(self.tokeniser.kinds)
@@ -121,10 +121,10 @@ class EventPosterior(nn.Module):
     def _marginals(self, raw: Tensor, role: Tensor) -> Marginals:
         return Marginals.of(raw, self.residuals[0][role], self.residuals[1][role])
 
-    def _tokens(self, reco: Array) -> Tokens:
+    def _tokens(self, reco: Array) -> Tokens[Tensor]:
         return Tokens(*map(self._tensor, self.tokeniser.tokens(reco)))
 
-    def _describe(self, tokens: Tokens) -> Described:
+    def _describe(self, tokens: Tokens[Tensor]) -> Described:
         present = tokens.present
         index, total = present.flatten().cumsum(0).view(present.shape) - 1, int(present.sum())
         state, out = (tokens.base.new_empty(total, size) for size in (self.shape.width, 1 + 4 * self.tokeniser.size))
@@ -184,7 +184,9 @@ class EventPosterior(nn.Module):
         self._learn_encoder(tokens, exists, residuals, weights, steps_for(ENCODER_EPOCHS), rng)
         return self._learn_denoiser(tokens, exists, residuals, weights, steps_for(DENOISER_EPOCHS), rng)
 
-    def _encoder_loss(self, tokens: Tokens, exists: Tensor, residuals: Tensor, events: Tensor, slots: Tensor) -> Tensor:
+    def _encoder_loss(
+        self, tokens: Tokens[Tensor], exists: Tensor, residuals: Tensor, events: Tensor, slots: Tensor
+    ) -> Tensor:
         """Minus the log likelihood of each event's truth, were the residuals independent."""
         role, there, out = self.roles[slots], exists[events, slots], self._encode(tokens, events, slots)[1]
         undecided = self.spatial[role] & self._follows(exists[events]).gather(1, slots.T).T
@@ -193,7 +195,13 @@ class EventPosterior(nn.Module):
         return (odds * undecided - (density * self.free[role]).sum(-1) * there).sum(0)
 
     def _learn_encoder(
-        self, tokens: Tokens, exists: Tensor, residuals: Tensor, weight: Tensor, steps: int, rng: torch.Generator
+        self,
+        tokens: Tokens[Tensor],
+        exists: Tensor,
+        residuals: Tensor,
+        weight: Tensor,
+        steps: int,
+        rng: torch.Generator,
     ) -> list[float]:
         batches = _shuffled(tokens.present, rng)
 
@@ -204,7 +212,13 @@ class EventPosterior(nn.Module):
         return train(self.encoder, _summed(part), steps=steps, rate=4e-3, decay=0.1, label="Training the encoder")
 
     def _learn_denoiser(
-        self, tokens: Tokens, exists: Tensor, residuals: Tensor, weight: Tensor, steps: int, rng: torch.Generator
+        self,
+        tokens: Tokens[Tensor],
+        exists: Tensor,
+        residuals: Tensor,
+        weight: Tensor,
+        steps: int,
+        rng: torch.Generator,
     ) -> list[float]:
         described, batches = self._describe(tokens), _shuffled(exists & self._drawn_roles(), rng)
         latent = self._marginals(described.raw, described.role).latent(residuals[tokens.present])[0]
@@ -212,7 +226,7 @@ class EventPosterior(nn.Module):
 
         def part() -> Tensor:
             events, slots = next(batches)
-            rows = described.index[events, slots]
+            rows = described.row[events, slots]
             twice = rows.repeat_interleave(2, dim=1)
             velocity = self._velocity(described, twice, self._context(described, rows).repeat_interleave(2, dim=1))
 
@@ -229,20 +243,20 @@ class EventPosterior(nn.Module):
     # Drawing.
 
     def draw(self, reco: Array, keys: Array, draws: int, seed: int) -> Content:
-        """`draws` consecutive truth events for each reco event, with only the objects that pass their cuts."""
+        """`draws` consecutive truth events for each reco event."""
         tokens = self._tokens(reco)
         described, size = self._describe(tokens), self.tokeniser.size
         event, slot = (each.cpu().numpy() for each in tokens.present.nonzero().T)
         luck = self._tensor(uniforms(keys[event] + slot, draws * (1 + size), seed)).view(len(event), draws, 1 + size)
         real = (luck[..., 0] < described.logit.sigmoid()[:, None]) | ~self.spatial[described.role, None]
-        exists = (real[described.index] & tokens.present[..., None]).transpose(1, 2).flatten(0, 1)
+        exists = (real[described.row] & tokens.present[..., None]).transpose(1, 2).flatten(0, 1)
         for _ in range(max(kind.spares for kind in self.tokeniser.kinds) - 1):
             exists &= self._follows(exists)
         exists &= self._drawn_roles()
 
         context, rng, parts = self._context(described, slice(None)), torch.Generator(luck.device), []
         for drawn, slots in _in_blocks(exists):
-            rows = described.index[drawn // draws, slots]
+            rows = described.row[drawn // draws, slots]
             noise = torch.erfinv(2 * luck[rows, drawn % draws, 1:] - 1) * 2**0.5
             u = self.diffusion.sample(self._velocity(described, rows, context[rows]), noise, rng)
             points = self._placer(described, rows)(u * self.free[described.role[rows]])

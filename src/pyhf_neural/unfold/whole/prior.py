@@ -4,7 +4,7 @@ log w = log(factor of the process) + sum over the truth descriptors x of f_x(x).
 between the data's means and the reweighted simulation's, under the penalty of `shrinkage`, by Gauss-Newton steps.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -22,8 +22,9 @@ from pyhf_neural.unfold.whole.shrinkage import Shrinkage, Solution, inverse
 
 # The expected size of an observable's smooth and fine waves in log w, and of a process's log factor.
 WAVE_WIDTHS, PROCESS_WIDTH, FIRMNESS = (0.03, 0.01), 1.5, 1.0
+ROUGHNESS = 300.0
 # Derivatives come from about this many simulated events, picked by their weight. The means always use all.
-DERIVATIVE_ROWS = 20_000
+DERIVATIVE_ROWS = 10_000
 # No step changes log w by more than this, as a root mean square over the simulation.
 LARGEST_STEP = 1.0
 MOST_ITERATIONS, SETTLED = 8, 0.08
@@ -41,10 +42,26 @@ class Means(Summary):
 
 
 class Coded(NamedTuple):
-    """A simulation's descriptors: the truth's for all rows, and the reco's for those that pass it."""
+    """A simulation's descriptors: the truth's, loose and fiducial, and the reco's for the rows that pass it."""
 
     truth: Array
+    fiducial: Array
     reco: Array
+
+
+class MeanMatch(NamedTuple):
+    """The data's mean reco waves less the simulation's, the inverse C^-1 of that gap's covariance, and J^T C^-1."""
+
+    gap: Array
+    precision: Array
+    weighted: Array
+
+
+def blur_of(descriptors: Descriptors, codes: Array) -> Array:
+    """The covariance of the waves among the draws of one event, from codes of (events, draws, columns)."""
+    some = codes[:: -(-len(codes) // (4 * DERIVATIVE_ROWS))]
+    gap = descriptors.features(some[:, 0]) - descriptors.features(some[:, 1])
+    return (gap.T @ gap).astype(float) / (2 * len(gap))
 
 
 def picked(weight: Array, most: int) -> tuple[Array, Array]:
@@ -61,13 +78,21 @@ class Vocabulary:
     """The descriptors of both levels, and the classifiers that read the truth's."""
 
     truth: Descriptors
+    fiducial: Descriptors
     reco: Descriptors
     composition: Composition
     processes: int
+    blur: Array
+
+    @property
+    def roughness(self) -> Array:
+        """theta^T blur theta is the variance of log w among one event's draws, which the data can hardly measure."""
+        return ROUGHNESS * np.pad(self.blur, (0, self.processes))
 
     def code(self, table: Simulation) -> Coded:
-        levels = (self.truth, table.truth), (self.reco, table.reco[table.passes_reco])
-        return Coded(*(each.codes(each.side.unpack(values)) for each, values in levels))
+        return Coded(
+            self.truth.of(table.truth), self.fiducial.of(table.truth), self.reco.of(table.reco[table.passes_reco])
+        )
 
     @cached_property
     def shrinkage(self) -> Shrinkage:
@@ -77,7 +102,7 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class EventPrior(Prior):
-    """`response` is d theta / d (the data's mean waves), and `centres` the means of the truth's and the reco's waves.
+    """`centres` are the means of the truth's and the reco's waves.
 
     `corrections` keeps what `calibration` has found for this prior.
     """
@@ -87,7 +112,7 @@ class EventPrior(Prior):
     table: Simulation
     coded: Coded
     solution: Solution
-    response: Array
+    match: MeanMatch
     centres: tuple[Array, Array]
     log_scale: float
     chi2: float
@@ -106,10 +131,9 @@ class EventPrior(Prior):
     @isolated()
     def _described(self, table: Simulation) -> tuple[Array, Array]:
         """Where a row's process is unknown, the classifier's probabilities take the place of its label."""
-        truth = self.vocabulary.truth
-        codes = self.coded.truth if table is self.table else truth.codes(truth.side.unpack(table.truth))
+        codes = self.coded.truth if table is self.table else self.vocabulary.truth.of(table.truth)
         membership, unknown = np.eye(self.vocabulary.processes)[table.process], table.process == NO_PROCESS
-        membership[unknown] = self.vocabulary.composition(codes[unknown])[0]
+        membership[unknown] = self.vocabulary.composition.membership(codes[unknown])
         return codes, membership
 
     @cached_property
@@ -128,15 +152,26 @@ class EventPrior(Prior):
 
     def influence(self, reco: Array) -> Array:
         descriptors = self.vocabulary.reco
-        waves = descriptors.features(descriptors.codes(descriptors.side.unpack(reco))) - self.centres[1]
-        moved = np.hstack([waves @ self.response.T.astype(np.float32), np.ones((len(reco), 1), np.float32)])
+        waves = descriptors.features(descriptors.of(reco)) - self.centres[1]
+        moved = np.hstack(
+            [
+                waves @ (self.match.weighted.T @ self.solution.covariance).astype(np.float32),
+                np.ones((len(reco), 1), np.float32),
+            ]
+        )
         return moved / np.float32(self.summary.total)
+
+    def unexplained(self, changes: Sequence[Summary]) -> tuple[Array, Array]:
+        waves = [each.waves - each.total * self.centres[1] for each in changes if isinstance(each, Means)]
+        moves, (gap, precision, weighted) = np.array(waves).T / self.summary.total, self.match
+        pulled = weighted @ moves
+        return moves.T @ precision @ gap, moves.T @ precision @ moves - pulled.T @ self.solution.covariance @ pulled
 
     @property
     def open(self) -> Array:
         covariance = self.solution.covariance
         penalty = self.vocabulary.shrinkage.penalty(self.solution.strengths)
-        return linalg.block_diag(covariance * penalty @ covariance, 0)
+        return linalg.block_diag(covariance @ (np.diag(penalty) + self.vocabulary.roughness) @ covariance, 0)
 
 
 class Linearised(NamedTuple):
@@ -202,12 +237,18 @@ class MomentFitter:
             jacobian, precision, centre = self._linearised(shares)
             precision = precision / (1 / summary.effective + shares @ shares + 1 / MOST_EVENTS)
             weighted, gap = jacobian.T @ precision, target - self._means(shares)
-            solution = shrinkage.solve(weighted @ jacobian, weighted @ (gap + jacobian @ theta), strengths, 3)
+            solution = shrinkage.solve(
+                weighted @ jacobian + self.vocabulary.roughness, weighted @ (gap + jacobian @ theta), strengths, 3
+            )
             strengths = solution.strengths
 
             def cost(theta: Array, precision: Array = precision, strengths: Array = strengths) -> float:
                 gap = target - self._means(self._shares(self._log_weight(theta)))
-                return gap @ precision @ gap + shrinkage.penalty(strengths) @ theta**2
+                return (
+                    gap @ precision @ gap
+                    + shrinkage.penalty(strengths) @ theta**2
+                    + theta @ self.vocabulary.roughness @ theta
+                )
 
             theta, moved = self._step(theta, solution.theta - theta, shares, cost)
             if moved < SETTLED:
@@ -225,9 +266,9 @@ class MomentFitter:
             self.table,
             self.coded,
             solution._replace(theta=theta),
-            solution.covariance @ weighted,
+            MeanMatch(gap, precision, weighted),
             (centre, target.astype(np.float32)),
             log_scale,
-            gap @ precision @ gap,
+            float(gap @ precision @ gap),
             max(ndf - solution.freedom, 1),
         )

@@ -10,7 +10,7 @@ from pyhf_neural.aliases import Array
 from pyhf_neural.config.unfolding import Collection, Margin, UnfolderSettings
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.sample import Chunk, Sample
-from pyhf_neural.events.whole import COUNTED, ETA, PT, Content, EventSide, check_collections, is_transverse, ordered
+from pyhf_neural.events.whole import COUNTED, ETA, PT, Content, EventSide, is_transverse, ordered
 from pyhf_neural.unfold.table import Simulation
 
 # A jet's pT is resolved to about 20% near its threshold, so few cross it from below 2/3 of it.
@@ -95,9 +95,6 @@ def _settled(name: str, collection: Collection, batches: Sequence[Batch]) -> Col
 
 def read_training(samples: Sequence[Sample], settings: UnfolderSettings) -> tuple[list[Simulation], UnfolderSettings]:
     """Each process's table, and the settings with all that the model must remember of the files."""
-    for level in ("truth", "reco"):
-        settings = EventSide(settings, level).resolved(samples[0]).settings
-    check_collections(settings.collections)
     processes = [_batches(sample, settings) for sample in samples]
     batches = [batch for process in processes for batch in process]
     collections = {name: _settled(name, each, batches) for name, each in settings.collections.items()}

@@ -7,7 +7,7 @@ measured MET; and the event's own token has the features. A discrete quantity's 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from pyhf_neural.unfold.matching import match_by_distance
 from pyhf_neural.unfold.quantities import Regularities, refuse_placeholder
 from pyhf_neural.unfold.transforms import MASS_FLOOR
 
+Values = TypeVar("Values")
+
 KINEMATICS = 4
 # Spare tokens cover all but this share of the events. The weights of the draws make up for the rest.
 UNCOVERED = 0.002
@@ -31,13 +33,13 @@ RANK_KNOTS = 33
 FREQUENCIES = (1.5, 3.0, 6.0)
 
 
-class Tokens(NamedTuple):
+class Tokens(NamedTuple, Generic[Values]):
     """Arrays of (events, slots, ...). `present` and `base` include the spare slots, which come last."""
 
-    present: Array
-    inputs: Array
-    vectors: Array
-    base: Array
+    present: Values
+    inputs: Values
+    vectors: Values
+    base: Values
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Kind:
     """What the training found of one collection, or of the event's features.
 
     `regular`, `low` and `high` describe the truth's kinematics and extras. `scaling` has the mean, width, lowest and
-    highest value of each reco input, and `knots` the quantiles of each reco extra. No event had more than `most` reco objects.
+    highest value of each reco input, and `knots` the quantiles of each reco extra.
+    No event had more than `most` reco objects.
     """
 
     regular: Regularities
@@ -227,7 +230,7 @@ class Tokeniser:
             found |= there[:, -1] & (not transverse) & (kind.most < block.shape[1])
         return found
 
-    def tokens(self, reco: Array) -> Tokens:
+    def tokens(self, reco: Array) -> Tokens[Array]:
         blocks, present, inputs, bases = _blocks(self.reco.unpack(reco)), [], [], []
         vectors = np.concatenate([block[..., :KINEMATICS] for block in blocks], axis=1)
         for index, (kind, block) in enumerate(zip(self.kinds, blocks, strict=True)):
@@ -239,7 +242,7 @@ class Tokeniser:
                 bases[-1][..., PT] = block[..., PT] / self.unit
         # A missed object tends to lie where the measured momenta fail to balance.
         lacking = np.arctan2(*(-(vectors[..., PT] * part(vectors[..., PHI])).sum(axis=1) for part in (np.sin, np.cos)))
-        for index in self.slot_kinds[vectors.shape[1] :]:
+        for _ in range(self.spares):
             present.append(np.ones((len(reco), 1), dtype=bool))
             bases.append(np.zeros((len(reco), 1, self.size), dtype=np.float32))
             bases[-1][:, 0, PT], bases[-1][:, 0, PHI] = np.log(self.unit), lacking
@@ -305,9 +308,9 @@ class Tokeniser:
                 features[where] = values[:, KINEMATICS:]
                 break
             values = np.insert(values, COUNTED, 1, axis=-1)
-            counted = np.flatnonzero(self.truth.counted(name, values[:, None]))
-            counted = counted[np.lexsort((-values[counted, PT], where[counted]))]
-            values, where = values[counted], where[counted]
+            values[:, COUNTED] = self.truth.counted(name, values[:, None])[:, 0]
+            order = np.lexsort((-values[:, PT], -values[:, COUNTED], where))
+            values, where = values[order], where[order]
             place = np.arange(len(where)) - np.searchsorted(where, where)
             objects[name] = np.zeros((size, place.max(initial=0) + 1, values.shape[1]), dtype=np.float32)
             objects[name][where, place] = values
