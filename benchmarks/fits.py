@@ -150,7 +150,7 @@ def minima():
 
 def _with_minuit(name, work):
     """pyhf's jax backend gives MINUIT exact gradients, without which these fits take hours."""
-    pyhf.set_backend("jax", pyhf.optimize.minuit_optimizer(tolerance=1e-3, strategy=0))
+    pyhf.set_backend("jax", pyhf.optimize.minuit_optimizer(tolerance=1e-3, strategy=1))
     try:
         return work(*stock(published(name)))
     finally:
@@ -164,7 +164,11 @@ def _stock_limits(data, model, limits):
     init = np.clip(model.config.suggested_init(), *np.transpose(bounds)).tolist()
     for column, limit in enumerate(limits):
         values = limit * np.array([1.01, 0.99] if column else [1.001, 0.999])
-        tests = [pyhf.infer.hypotest(mu, data, model, init, bounds, return_expected_set=True) for mu in values]
+        try:
+            tests = [pyhf.infer.hypotest(mu, data, model, init, bounds, return_expected_set=True) for mu in values]
+        except pyhf.exceptions.FailedMinimization:
+            found.append(np.nan)
+            continue
         logs = np.log([float([observed, *expected][column]) for observed, expected in tests])
         found.append(values[0] + (np.log(0.05) - logs[0]) * np.diff(values)[0] / np.diff(logs)[0])
     return found
@@ -197,7 +201,8 @@ def agreement(ranked=6):
 
         their_limits, their_shifts = _kept(name, lambda name=name, work=work: _with_minuit(name, work))
         errors = 100 * abs(np.array(their_limits) / limits - 1)
-        row = {"workspace": name, "observed limit, %": errors[0], "expected limits, %": errors[1:].max()}
+        row = {"workspace": name, "observed limit, %": errors[0], "expected limits, %": np.fmax.reduce(errors[1:])}
+        row["limits where MINUIT fails"] = int(np.isnan(errors).sum())
         rows.append(row | {"impacts, % of sigma": 100 * abs(their_shifts - shifts).max() / sigma})
     show("Largest differences from stock pyhf with MINUIT", rows)
 

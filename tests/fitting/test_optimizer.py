@@ -5,6 +5,7 @@ import numpy as np
 import pyhf
 import pytest
 import toys
+from fitting.examples import histosys, sample
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -152,3 +153,39 @@ def test_published_references(shared, caplog):
         observed, band = pyhf.infer.hypotest(1.0, *fits.stock(fits.published(name)), return_expected_set=True)
         np.testing.assert_allclose([observed, *band], [reference["CLs_obs"], *reference["CLs_exp"]], atol=1e-4)
     assert "hands this model over" not in caplog.text
+
+
+@pytest.mark.parametrize("join", [0, 1], ids=["later releases", "continuous"])
+def test_code2_is_that_of_the_installed_pyhf(join, monkeypatch, caplog):
+    """pyhf 0.7.6 and its main branch draw code2 differently beyond +-1, so this gives pyhf each in turn."""
+
+    def code2(self, alphas):
+        alpha, a, b = alphas[:, None, :, None], self._a[:, :, None], self._b[:, :, None]
+        inner = np.clip(alpha, -1, 1)
+        return (b + 2 * a * inner) * (alpha - inner) + (a * inner**2 + b * inner) * np.where(inner == alpha, 1, join)
+
+    monkeypatch.setattr(pyhf.interpolators.code2, "__call__", code2)
+    channel = {"name": "c", "samples": [sample("b", [1000], histosys("a", [920], [1100]))]}
+    model = pyhf.Model({"channels": [channel]}, poi_name=None, modifier_settings={"histosys": {"interpcode": "code2"}})
+    pyhf.set_backend("numpy", pn.NewtonOptimizer())
+    for count in (780, 1300):
+        lowest = min(pyhf.infer.mle.twice_nll([alpha], [count, 0], model)[0] for alpha in np.linspace(-5, 5, 201))
+        assert pyhf.infer.mle.fit([count, 0], model, return_fitted_val=True)[1] <= lowest
+    assert "hands this model over" not in caplog.text
+
+
+def test_a_minimum_on_a_kink():
+    # Both sides raise the yield, and the data are low.
+    channel = {"name": "c", "samples": [sample("b", [100], histosys("a", [110], [120]))]}
+    model = pyhf.Model({"channels": [channel]}, poi_name=None, modifier_settings={"histosys": {"interpcode": "code0"}})
+    pyhf.set_backend("numpy", pn.NewtonOptimizer())
+    assert pyhf.infer.mle.fit([80, 0], model, [2.0]) == pytest.approx([0], abs=1e-9)
+
+
+def test_a_model_changed_by_hand_is_handed_over(caplog):
+    model = pyhf.simplemodels.uncorrelated_background([10], [100], [5])
+    model.main_model._nominal_rates[0, 0] *= 0.5
+    pyhf.set_backend("numpy", pn.NewtonOptimizer())
+    model.main_model._precompute()
+    assert pyhf.infer.mle.fit([120, *model.config.auxdata], model)[0] == pytest.approx(7, abs=1e-2)
+    assert "differs from pyhf's" in caplog.text

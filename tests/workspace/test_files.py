@@ -1,5 +1,10 @@
+import gzip
 import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import jsonpatch
 import jsonpointer
 import numpy as np
 import pyhf
@@ -9,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyhf_neural as pn
+from pyhf_neural.workspace.files import patched
 
 
 @pytest.fixture
@@ -81,3 +87,40 @@ def test_patchsets(spec):
         pn.load_workspace(spec, [patchset])
     with pytest.raises(pn.UserError, match="doesn't fit"):
         pn.load_workspace(spec, [[{"op": "remove", "path": "/channels/9"}]])
+
+
+def test_a_compressed_workspace_and_an_odd_name(spec, tmp_path):
+    (path := tmp_path / "w [1]*.json.gz").write_bytes(gzip.compress(json.dumps(spec).encode()))
+    assert dict(pn.load_workspace(path)) == spec
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(pn.UserError, match="Cannot read"):
+        pn.load_workspace(path)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_workspace_behind_a_url(spec, tmp_path, cli):
+    (tmp_path / "w.json.gz").write_bytes(gzip.compress(json.dumps(spec).encode()))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            assert str(pn.fit(spec)) in cli("fit", f"http://127.0.0.1:{server.server_port}/w.json.gz")
+            assert "Cannot read" in cli("fit", f"http://127.0.0.1:{server.server_port}/none.json", code=1)
+        finally:
+            server.shutdown()
+
+
+def test_loading_copies_and_keeps_the_digest(spec):
+    spec["observations"][0]["data"] = [1, 2.0, 3]
+    before, loaded = json.dumps(spec), pn.load_workspace(spec)
+    assert pyhf.utils.digest(loaded) == pyhf.utils.digest(spec)
+    loaded["channels"][0]["samples"][0]["data"][0] = -1
+    moves = [{"op": "move", "from": "/channels/0/samples/0", "path": "/channels/0/samples/1"}]
+    for patch in (moves, [{"op": "remove", "path": "/channels/0/samples/1/modifiers/1"}]):
+        assert patched(spec, patch, 0, "") == jsonpatch.apply_patch(spec, patch)
+    assert json.dumps(spec) == before
+
+
+def test_every_form_that_pyhf_takes_is_taken(spec):
+    settings = {"name": "shape_0", "factors": [1, 2, 3], "auxdata": [1, 2, 3], "fixed": False}
+    spec["measurements"][0]["config"]["parameters"] += [settings, {"name": "mu", "bounds": [[0, np.inf]]}]
+    assert pn.load_workspace(spec) == pyhf.Workspace(spec)

@@ -91,9 +91,9 @@ class _Profile:
 
 class Asymptotics:
     def __init__(self, tests: SignalTests) -> None:
-        self.tests = tests
+        self.tests, first = tests, tests.free if tests.has_data else tests.conditional(0.0)
         self._asimov = _Profile(tests, tests.asimov(0.0), tests.conditional(0.0).x)
-        self._data = _Profile(tests, tests.problem.data, (tests.free if tests.has_data else tests.conditional(0.0)).x)
+        self._data = _Profile(tests, tests.problem.data, first.x)
         if tests.has_data:
             tests.above_free(tests.conditional(0.0))
 

@@ -50,7 +50,7 @@ class SignalSearch:
             scan=scan,
             method="toys" if toys else "asymptotic",
             reliable=not doubts,
-            notes=doubts + missing + self.prepared.notes,
+            notes=doubts + missing + self.tests.notes + self.prepared.notes,
             **self._labelled(bands.on_data),
         )
 
@@ -92,6 +92,6 @@ class SignalSearch:
             expected_p_value=float(ndtr(-expected)),
             expected=expected,
             reliable=not doubts,
-            notes=doubts + self.prepared.notes,
+            notes=doubts + self.tests.notes + self.prepared.notes,
             **labelled,
         )
