@@ -27,9 +27,9 @@ def random_model(seed, codes=("code4p", "code4"), awkward=False):
         )
         spec["channels"][0]["samples"] = spec["channels"][0]["samples"][:1] + spec["channels"][0]["samples"][2:]
         spec["channels"][1]["samples"][1]["modifiers"][-1]["name"] = "second"
-        for sample in spec["channels"][1]["samples"]:
-            sample["data"][0] *= 0.02
-            for modifier in sample["modifiers"]:
+        for each in spec["channels"][1]["samples"]:
+            each["data"][0] *= 0.02
+            for modifier in each["modifiers"]:
                 if modifier["type"] in {"histosys", "staterror", "shapesys"}:
                     for values in modifier["data"].values() if modifier["type"] == "histosys" else [modifier["data"]]:
                         values[0] *= 0.02

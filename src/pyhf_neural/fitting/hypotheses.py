@@ -55,7 +55,7 @@ class SignalTests:
             self.free = min(self.problem.minimum(deeper.x[0]), deeper, key=lambda found: found.deviance[0])
 
     def _signal(self, x: Array, mu: float = 1.0) -> tuple[Array, Array]:
-        """Each sample's rates at a POI of 0, and what mu adds to them, so that a tiny signal is not lost in rounding."""
+        """Each sample's rates at a POI of 0, and what mu adds to them, so that rounding can't hide a tiny signal."""
         both = x[None].repeat(2, axis=0)
         both[:, self.poi] = 0, mu
         without, with_signal = self.problem.model.rates.at(both).rate

@@ -76,7 +76,7 @@ def _bounded_step(
         crossing = (step < down) | (step > up)
         if not crossing.any():
             break
-        rows = crossing.any(axis=1).nonzero()[0]
+        rows = np.flatnonzero(crossing.any(axis=1))
         crossing, reachable = crossing[rows], within(step[rows], down[rows], up[rows])
         # Wide parameters are strongly correlated, so only the first to arrive stays: the others may then turn back.
         fraction = np.divide(reachable, step[rows], out=np.ones(reachable.shape), where=crossing)[:, :wide]

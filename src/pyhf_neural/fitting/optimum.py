@@ -30,7 +30,7 @@ class DeeperMinimum(Exception):
 
 def check_above(found: Minima, deviance: float) -> None:
     if found.deviance.min() < deviance - UNDERCUT - minimiser.WALL_PRECISION * abs(deviance):
-        raise DeeperMinimum(found.take(found.deviance.argmin(keepdims=True)))
+        raise DeeperMinimum(found.take(found.deviance.argmin(axis=0, keepdims=True)))
 
 
 def settled(work: Callable[[], Answer], restart: Callable[[Minima], None]) -> Answer:
