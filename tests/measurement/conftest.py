@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from measurement import exact
 
 import pyhf_neural as pn
-from measurement import exact
 
 
 @pytest.fixture(scope="session")

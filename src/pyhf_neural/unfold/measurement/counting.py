@@ -79,31 +79,10 @@ class Counter:
         """(rows, reco cells)."""
         return self.reco.counts(values, np.ones((len(values), 1)))
 
-    def tally(
-        self,
-        events: sparse.csr_array,
-        influence: Array,
-        draws: sparse.csr_array,
-        noise: sparse.csr_array,
-        measured: sparse.csr_array,
-        stride: int,
-    ) -> "Tally":
-        """`events` adds up the rows of each event with their weights."""
-        linear, reco = events @ influence, events @ measured
-        frozen, noise = events @ (draws @ self.truth.binning), events @ (noise @ self.truth.binning)
-        binned, kept = reco @ self.reco.binning, linear[::stride].astype(np.float32)
-        return Tally(
-            frozen=frozen.sum(axis=0),
-            linear=linear.sum(axis=0),
-            squares=linear.T @ linear,
-            sampling=(noise.T @ noise).toarray(),
-            poisson=(frozen * frozen).sum(axis=0),
-            reco=reco.sum(axis=0),
-            reco_variance=(reco * reco).sum(axis=0),
-            reco_squares=(binned.T @ binned).toarray(),
-            kept=kept,
-            shares=np.full(len(kept), len(linear) / len(kept)),
-        )
+    def reco_sums(self, events: sparse.csr_array) -> tuple[Array, Array, Array]:
+        """From (events, reco cells): each cell's sum and variance, and the covariance of the bins."""
+        binned = events @ self.reco.binning
+        return events.sum(axis=0), (events * events).sum(axis=0), (binned.T @ binned).toarray()
 
 
 class Tally(NamedTuple):
@@ -156,9 +135,19 @@ class Estimator:
 
     def _block(self, draws: int, seed: int, stride: int, rows: Rows) -> Tally:
         counted = self.counter.unfolded(rows.values, rows.key, draws, seed)
-        influence, measured = self.influence(rows.values, counted.draws), self.counter.measured(rows.values)
-        events = by_event(rows.event, rows.weight)
-        return self.counter.tally(events, influence, counted.draws, counted.noise, measured, stride)
+        events, binning = by_event(rows.event, rows.weight), self.counter.truth.binning
+        linear = events @ self.influence(rows.values, counted.draws)
+        frozen, noise, kept = events @ (counted.draws @ binning), events @ (counted.noise @ binning), linear[::stride]
+        return Tally(
+            frozen.sum(axis=0),
+            linear.sum(axis=0),
+            linear.T @ linear,
+            (noise.T @ noise).toarray(),
+            (frozen * frozen).sum(axis=0),
+            *self.counter.reco_sums(events @ self.counter.measured(rows.values)),
+            kept=kept.astype(np.float32),
+            shares=np.full(len(kept), len(linear) / len(kept)),
+        )
 
     def tally(self, rows: Rows, draws: int, seed: int) -> Tally:
         stride = -(-len(rows) * self.gain.shape[1] // KEPT_NUMBERS)

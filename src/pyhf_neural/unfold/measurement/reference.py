@@ -1,5 +1,6 @@
 """The simulation, reweighted like the data and unfolded just as they are: its correction, A and the migration."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
@@ -22,7 +23,6 @@ from pyhf_neural.unfold.measurement.counting import (
     by_event,
     event_blocks,
     grouping,
-    summed,
 )
 from pyhf_neural.unfold.table import Simulation
 
@@ -30,12 +30,14 @@ if TYPE_CHECKING:
     from pyhf_neural.unfold.prior import Prior
 
 # Simulated rows much lighter than the data's are thinned out, up to this many for each data row. That adds at most
-# a tenth to the variance, and about 3% to the uncertainty.
-ROWS_PER_DATA_ROW = 10
+# a sixth to the variance, and typically 4% to the uncertainty.
+ROWS_PER_DATA_ROW = 6
 # Small data sets still get enough rows for A, and each process enough to be unfolded as a test.
 FEWEST_ROWS, ROWS_PER_PROCESS = 20_000, 3000
 # In a class with few simulated rows, A leans on the whole fine cell as if it had this many more from there.
 LEANING = 2
+# A covariance is estimated from at least this many rows, which gives a bin's variance to about 10% or better.
+COVARIANCE_ROWS, COVARIANCE_ROWS_PER_BIN = 100_000, 200
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,14 @@ class Reference:
         )
 
     @cached_property
+    def drawn(self) -> sparse.csr_array:
+        """(rows, bins)."""
+        return self.draws @ self.counter.truth.binning
+
+    @cached_property
     def missing(self) -> sparse.csr_array:
         """(rows, bins): what a row's draws lack to give its truth."""
-        return (self.true - self.draws) @ self.counter.truth.binning
+        return self.true @ self.counter.truth.binning - self.drawn
 
     def estimator(self, prior: "Prior", weights: Array) -> Estimator:
         """D = sum over rows of w (t - n) dlog(w)/dtheta."""
@@ -167,39 +174,56 @@ class Weighted:
         """(rows, bins)."""
         return self.reference.true @ self.reference.counter.truth.binning
 
-    def tally(self, weights: Array) -> Tally:
-        """The simulation with these weights, taken as data."""
-        reference, parts = self.reference, []
-        for rows in event_blocks(self.table.event, block_rows(self.influence, 1)):
-            events, draws = by_event(self.table.event[rows], weights[rows]), reference.draws[rows]
-            listed = self.influence[rows], draws, sparse.csr_array(draws.shape), reference.measured[rows]
-            parts.append(reference.counter.tally(events, *listed, stride=events.shape[0]))
-        return summed(parts)
+    def _squares(self, weights: Array, rows_of: Callable[[Array], Array]) -> Array:
+        """The sum over events of the outer product of their weighted rows. Of many events, it takes every nth."""
+        used, bins = np.flatnonzero(weights), self.influence.shape[1]
+        stride = max(1, len(used) // max(COVARIANCE_ROWS, COVARIANCE_ROWS_PER_BIN * bins))
+        used, squares = used[self.table.event[used] % stride == 0], np.zeros((bins, bins))
+        for block in event_blocks(self.table.event[used], block_rows(self.influence, 1)):
+            events = by_event(self.table.event[used[block]], weights[used[block]]) @ rows_of(used[block])
+            squares += events.T @ events
+        return stride * squares
 
-    def moments(self, expected: sparse.csr_array, matrix: sparse.csr_array, weights: Array) -> tuple[Array, Array]:
-        """The sum over events of influence - expected @ matrix, and its covariance."""
-        total, squares = np.zeros(matrix.shape[1]), np.zeros((matrix.shape[1],) * 2)
-        for rows in event_blocks(self.table.event, block_rows(self.influence, 1)):
-            residual = self.influence[rows] - (expected[rows] @ matrix).toarray()
-            residual = by_event(self.table.event[rows], weights[rows]) @ residual
-            total, squares = total + residual.sum(axis=0), squares + residual.T @ residual
-        return total, squares
+    def squares(self, weights: Array) -> Array:
+        """The covariance of the influence's sum."""
+        return self._squares(weights, lambda rows: self.influence[rows])
+
+    def total(self, weights: Array) -> Array:
+        return np.einsum("r,rb->b", weights.astype(float), self.influence)
 
     def about_truth(self, weights: Array) -> tuple[Array, Array]:
-        return self.moments(self.true, sparse.eye_array(self.true.shape[1], format="csr"), weights)
+        """The sum of influence less truth, and its covariance."""
+        squares = self._squares(weights, lambda rows: self.influence[rows] - self.true[rows].toarray())
+        return self.total(weights) - weights @ self.true, squares
 
     def about_folded(self, weights: Array) -> tuple[Array, Array]:
-        return self.moments(*self._folding, weights)
+        """The same, with the truth passed through A."""
+        columns = [each.matrix.reshape(len(each.matrix), -1).T for each in self.responses]
+        true, cells = weights * self.table.passes_truth, self.reference.cells
+
+        def residual(rows: Array) -> Array:
+            folded = np.hstack([each[cell] for each, cell in zip(columns, cells[rows].T, strict=True)])
+            return self.influence[rows] - self.table.passes_truth[rows, None] * folded
+
+        folded = [
+            np.bincount(cell + 1, true, len(each) + 1)[1:] @ each for each, cell in zip(columns, cells.T, strict=True)
+        ]
+        return self.total(weights) - np.concatenate(folded), self._squares(weights, residual)
+
+    def tally(self, weights: Array) -> Tally:
+        """The simulation with these weights, taken as data."""
+        reference, events = self.reference, by_event(self.table.event, weights)
+        frozen, squares = events @ reference.drawn, self.squares(weights)
+        reco, nothing = reference.counter.reco_sums(events @ reference.measured), np.zeros((0, len(squares)))
+        poisson = (frozen * frozen).sum(axis=0)
+        return Tally(
+            frozen.sum(axis=0), self.total(weights), squares, 0 * squares, poisson, *reco, nothing, nothing[:, 0]
+        )
 
     @cached_property
-    def _folding(self) -> tuple[sparse.csr_array, sparse.csr_array]:
-        """Each row's cells, side by side, and the matrix that takes those to the bins."""
-        cells = [
-            grouping(cell, self.table.passes_truth, response.truth.size).T
-            for cell, response in zip(self.reference.cells.T, self.responses, strict=True)
-        ]
-        matrices = [sparse.csr_array(each.matrix.reshape(len(each.matrix), -1).T) for each in self.responses]
-        return sparse.hstack(cells, format="csr"), sparse.block_diag(matrices, format="csr")
+    def reco(self) -> tuple[Array, Array, Array]:
+        """As in a Tally."""
+        return self.reference.counter.reco_sums(by_event(self.table.event, self.weights) @ self.reference.measured)
 
     @cached_property
     def responses(self) -> list[Response]:
@@ -213,7 +237,7 @@ class Weighted:
             truth, squares = (grouping(cell, each, size).sum(axis=1).reshape(cells.shape) for each in (true, true**2))
             matrix = _per_true_row(unfolded, truth, squares, cells.membership(observable))
             # Fakes with no cell, or with no true row in theirs, scale with the total.
-            left = self.weights @ self.influence[:, part] - np.einsum("bfc,fc->b", matrix, truth)
+            left = self.total(self.weights)[part] - np.einsum("bfc,fc->b", matrix, truth)
             matrix += left[:, None, None] / truth.sum()
             found.append(Response(observable, cells, matrix, truth))
         return found

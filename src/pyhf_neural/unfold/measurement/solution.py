@@ -6,11 +6,12 @@ import numpy as np
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.covariance import modes, widths
-from pyhf_neural.results.budget import agreement
+from pyhf_neural.results.budget import STATISTICAL, agreement
 from pyhf_neural.results.spectrum import FEWEST_ENTRIES
 from pyhf_neural.unfold.measurement import unresolved
 from pyhf_neural.unfold.measurement.counting import Tally, summed
 from pyhf_neural.unfold.measurement.reference import Weighted
+from pyhf_neural.unfold.measurement.unfamiliar import response_modes
 
 # Overtraining becomes an uncertainty once it is this unlikely to be noise: three standard deviations.
 OVERTRAINED = 0.0027
@@ -35,10 +36,10 @@ def solve(weighted: Weighted, data: Tally, backgrounds: list[Tally], event_weigh
     looks like the data. `backgrounds` have negative weights, and `event_weight` is the data's sum w^2 / sum w.
     """
     total, simulation = summed([data, *backgrounds]), weighted.about_folded(weighted.weights)[1]
-    expected = weighted.tally(np.sqrt(abs(weighted.weights) * event_weight))
+    expected = weighted.squares(np.sqrt(abs(weighted.weights) * event_weight))
     observed_entries, expected_entries = entries(data.frozen, data.poisson), expected_entries_of(weighted, event_weight)
     # A sparse bin that fluctuates down would claim too small a variance, and an empty one none at all.
-    floor = np.maximum(expected.squares.diagonal(), event_weight**2) * (observed_entries < FEWEST_ENTRIES)
+    floor = np.maximum(expected.diagonal(), event_weight**2) * (observed_entries < FEWEST_ENTRIES)
     # Beyond its noise about A, the finite simulation also makes the prior's own spectrum fluctuate.
     noisy_prior = unresolved.positive_part(weighted.about_truth(weighted.weights)[1] - simulation, widths(simulation))
     sources = {
@@ -47,12 +48,11 @@ def solve(weighted: Weighted, data: Tally, backgrounds: list[Tally], event_weigh
         "background": total.squares - data.squares,
         "simulation": simulation,
         "training": _training(weighted, total),
-        "process": _process(weighted),
-        "prior": unresolved.open_directions(weighted)
-        + unresolved.graininess(weighted, event_weight)
-        + unresolved.narrow_structure(weighted, total)
-        + noisy_prior,
+        "process": _process(weighted) + _unfamiliar(weighted),
+        "prior": unresolved.open_directions(weighted) + unresolved.narrow_structure(weighted, total) + noisy_prior,
     }
+    other = np.sum([part for name, part in sources.items() if name not in STATISTICAL], axis=0)
+    sources["prior"] += unresolved.graininess(weighted, event_weight, sources["data"] + sources["sampling"], other)
     return Solution(total.frozen + weighted.correction, sources, np.maximum(observed_entries, expected_entries))
 
 
@@ -95,6 +95,13 @@ def _training(weighted: Weighted, data: Tally) -> Array:
         if tested.any() and agreement(difference[tested], noise[np.ix_(tested, tested)]).p_value < OVERTRAINED:
             covariance += np.outer(difference * tested, difference * tested)
     return covariance
+
+
+def _unfamiliar(weighted: Weighted) -> Array:
+    counter, weights = weighted.reference.counter, weighted.weights.astype(np.float32)
+    changes = response_modes(counter.model, weighted.estimator.prior, weighted.table, weights, 0).T * weights
+    shifts = changes @ weighted.influence - changes @ weighted.true
+    return shifts.T @ shifts
 
 
 def _process(weighted: Weighted) -> Array:

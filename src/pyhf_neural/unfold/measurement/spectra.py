@@ -1,7 +1,7 @@
 """Data to a Spectrum."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -117,7 +117,7 @@ def measure(
         for name, asked, used in zip(named, observables, counter.truth.observables, strict=False):
             if used.size < asked.size:
                 notes.append(f"Sparse bins of '{name}' were merged as asked, from {asked.size} to {used.size}.")
-        varied = setup.varied(variations or {}, generators or {})
+        varied = list(setup.varied(variations or {}, generators or {}))
         spectrum = _spectrum(setup, counter, list(named), varied, validate)
     notes += spectrum.notes
     for note in [*notes, *(f"The check '{k}' failed." for k, v in spectrum.validation.items() if not v["passed"])]:
@@ -154,7 +154,7 @@ def _merged(observable: Observable, expected: Array) -> Observable:
     return replace(observable, axes=[axis._replace(edges=axis.edges[[*starts[:-1], observable.size]])])
 
 
-def _spectrum(setup: Setup, counter: Counter, names: list[str], varied: Iterable[Varied], validate: bool) -> Spectrum:
+def _spectrum(setup: Setup, counter: Counter, names: list[str], varied: list[Varied], validate: bool) -> Spectrum:
     reference = Reference.of(counter, setup.thinned, setup.data.draws, setup.simulation_seed)
     weighted = Weighted.of(reference, setup.prior, setup.thinned.weights(setup.prior))
     pieces = [setup.data, *(each.times(-1) for each in setup.subtracted.values())]
@@ -187,7 +187,7 @@ def _spectrum(setup: Setup, counter: Counter, names: list[str], varied: Iterable
     )
     spectrum, fiducial = joint.only(*names), joint.only(keys[-1])
     spectrum = replace(spectrum, offset=spectrum.offset + _leverage(total, spectrum.fit_covariance))
-    checks = Validation(setup, weighted, total, solution, shifts, reco_shifts).results() if validate else {}
+    checks = Validation(setup, weighted, total, solution, varied, reco_shifts).results() if validate else {}
     provenance = {"seed": setup.data.seed, "draws": setup.data.draws, "training_seed": unfolder.seed}
     provenance["training_objects"] = len(unfolder.simulation)
     return replace(

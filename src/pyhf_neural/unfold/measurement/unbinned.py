@@ -24,6 +24,7 @@ from pyhf_neural.storage import atomic
 from pyhf_neural.unfold.measurement.counting import blocks
 from pyhf_neural.unfold.measurement.setup import Setup
 from pyhf_neural.unfold.measurement.shifts import Piece, Varied
+from pyhf_neural.unfold.measurement.unfamiliar import response_modes
 
 if TYPE_CHECKING:
     from pyhf_neural.unfold.unfolder import Unfolder
@@ -160,10 +161,11 @@ class _Writer:
         table, weights = setup.thinned.table, setup.thinned.weights(setup.prior)
         own = self._bootstrap(table.event, setup.simulation_seed)
         pulls["simulation"] = pulls["simulation"] - self._scatter(reco.values, weights[seen], own[seen])
-        open_modes = modes(setup.prior.open)
-        pulls["prior"] = (
-            np.random.default_rng(setup.data.seed).normal(size=(self.replicas, len(open_modes))) @ open_modes
-        )
+        open_modes, rng = modes(setup.prior.open), np.random.default_rng(setup.data.seed)
+        strained = response_modes(setup.unfolder.model, setup.prior, table, weights, 0)
+        strained = 1 + strained @ rng.normal(size=(strained.shape[1], self.replicas)).astype(np.float32)
+        pulls["prior"] = rng.normal(size=(self.replicas, len(open_modes))) @ open_modes
+        pulls["prior"] -= self._scatter(reco.values, weights[seen], strained[seen])
         # A generator's shift is its non-closure less the nominal simulation's.
         closing = {
             f"weight_{each.name}_{side}": sign
@@ -177,7 +179,10 @@ class _Writer:
         for rows in blocks(len(table)):
             part, weight, directions = table[rows], weights[rows], setup.prior.directions(table[rows])
             moved = {name: directions @ pull.T.astype(np.float32) for name, pull in pulls.items()}
-            factors = {name: moved.pop(name) + (own[rows] if name == "simulation" else 1) for name in REPLICA_SETS}
+            factors = {
+                name: moved.pop(name) + each
+                for name, each in zip(REPLICA_SETS, (1, own[rows], strained[rows]), strict=True)
+            }
             changes = {column: weight * (change - closing.get(column, 0)) for column, change in moved.items()}
             for sign, values, passes, draws in (
                 (1, part.truth, part.passes_truth, 0),

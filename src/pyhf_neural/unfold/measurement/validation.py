@@ -1,11 +1,12 @@
 """The checks that a measurement runs on itself. docs/methods/likelihood.md says what each can and can't see."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import chdtrc, ndtr
+from scipy.stats import ncx2
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.covariance import correlation
@@ -14,9 +15,12 @@ from pyhf_neural.results.budget import Shift, agreement
 from pyhf_neural.results.checks import LEFT_OUT, PASSING
 from pyhf_neural.results.spectrum import FEWEST_ENTRIES
 from pyhf_neural.unfold.measurement.counting import Tally
+from pyhf_neural.unfold.measurement.distortions import distortions
 from pyhf_neural.unfold.measurement.reference import Reference, Weighted
 from pyhf_neural.unfold.measurement.setup import Setup
+from pyhf_neural.unfold.measurement.shifts import Varied
 from pyhf_neural.unfold.measurement.solution import Solution, entries, overtraining, solve
+from pyhf_neural.unfold.measurement.unfamiliar import noise
 from pyhf_neural.unfold.prior import Prior
 
 # The tests that fit a prior of their own use a simulation of about this many rows.
@@ -26,17 +30,20 @@ PSEUDO_EXPERIMENTS = 3
 BAYES_ITERATIONS = 4
 # The bottom-line test uses a model that the detector-level data exclude by about this many standard deviations.
 BOTTOM_LINE_DISTANCE = 5.0
+# No prior describes real data exactly. This excess chi2 per event passes: about what a harder spectrum of a known
+# process gives, and a tenth of what an unknown process does.
+TOLERATED_MISFIT = 0.02
 
 
 @dataclass(frozen=True)
 class Validation:
-    """`data` is less the backgrounds. `shifts` are at the unfolded level, and `reco_shifts` at detector level."""
+    """`data` is less the backgrounds. `reco_shifts` are what the `varied` samples do at detector level."""
 
     setup: Setup
     weighted: Weighted
     data: Tally
     solution: Solution
-    shifts: Mapping[str, Shift]
+    varied: Sequence[Varied]
     reco_shifts: Mapping[str, Shift]
 
     def results(self) -> dict[str, Json]:
@@ -46,6 +53,8 @@ class Validation:
             "stress": self.stress(),
             **{LEFT_OUT + name: p_value for name, p_value in self.left_out()},
             "fold back": self.fold_back(),
+            "reco match": self.reco_match(),
+            **distortions(self.setup, self.varied),
             "bottom line": self.bottom_line(),
             "pulls": self.pulls(),
             "iterative Bayes": self.iterative_bayes(),
@@ -117,7 +126,7 @@ class Validation:
     def _reco(self) -> tuple[Array, Array, Array]:
         """The data in the reco bins, their covariance about the reweighted simulation, and their entries."""
         observed = self.data.reco @ self.weighted.reference.counter.reco.binning
-        covariance = self.data.reco_squares + self.weighted.tally(self.weighted.weights).reco_squares
+        covariance = self.data.reco_squares + self.weighted.reco[2]
         covariance = sum((shift.covariance for shift in self.reco_shifts.values()), covariance)
         return observed, covariance, entries(observed, self.data.reco_squares.diagonal())
 
@@ -135,6 +144,11 @@ class Validation:
         observed, covariance, counts = self._reco
         return self._chi2(observed - self._folded(self.solution.values), covariance, counts)
 
+    def reco_match(self) -> float:
+        """The prior's own fit compares many reco distributions at once, and must describe them."""
+        prior = self.setup.prior
+        return float(ncx2.sf(prior.chi2, prior.ndf, TOLERATED_MISFIT / noise(prior, prior.weights)))
+
     def bottom_line(self) -> float | None:
         """Unfolding adds no information, so it must not exclude a model more strongly than the reco events do.
 
@@ -143,15 +157,15 @@ class Validation:
         weighted, seen = self.weighted, self.weighted.table.passes_reco
         plain = weighted.table.weight * weighted.reference.thinned.boost
         change = plain * weighted.weights[seen].sum() / plain[seen].sum() - weighted.weights
-        nominal, step = weighted.weights @ weighted.influence, change @ weighted.influence
-        noise = self.data.squares + self.solution.sources["simulation"]
+        nominal, step = weighted.total(weighted.weights), weighted.total(change)
+        scatter = self.data.squares + self.solution.sources["simulation"]
 
         def test(bins: Array) -> float:
             def distance(difference: Array, covariance: Array) -> float:
                 return agreement(difference[bins], covariance[np.ix_(bins, bins)]).chi2 ** 0.5
 
-            share = min(1.0, BOTTOM_LINE_DISTANCE / max(distance(step, noise), 1e-9))
-            before = distance(self.data.linear - nominal - share * step, noise)
+            share = min(1.0, BOTTOM_LINE_DISTANCE / max(distance(step, scatter), 1e-9))
+            before = distance(self.data.linear - nominal - share * step, scatter)
             model = (weighted.weights + share * change) @ weighted.true
             after = distance(self.solution.values - model, self.solution.covariance)
             # Each distance scatters by about 1.
@@ -164,20 +178,17 @@ class Validation:
         reference, rng = self._small, np.random.default_rng(self.setup.data.seed)
         expected, event = reference.thinned.weights(self.setup.prior), reference.thinned.table.event
         central = self._refitted(expected)
-        centre = expected @ (reference.draws @ self._binning) + central.correction
+        centre = expected @ reference.drawn + central.correction
         # Rows are drawn by event, so that the pseudo-data have the weights and the size of the data.
         typical = np.bincount(event, abs(expected))[event] / np.bincount(event)[event]
         rates = np.zeros(event[-1] + 1)
         rates[event] = typical / self.setup.event_weight
         unit = np.divide(expected, rates[event], out=np.zeros(len(event)), where=typical > 0)
-        covariance = central.tally(unit * np.sqrt(rates[event])).squares
+        covariance = central.squares(unit * np.sqrt(rates[event]))
         squares = np.zeros(len(centre))
         for _ in range(PSEUDO_EXPERIMENTS):
             pseudo_data = unit * rng.poisson(rates)[event]
-            values = (
-                pseudo_data @ (reference.draws @ self._binning)
-                + self._prior_of(pseudo_data).weights @ reference.missing
-            )
+            values = pseudo_data @ reference.drawn + self._prior_of(pseudo_data).weights @ reference.missing
             squares += (values - centre) ** 2
         usable = (self.solution.entries >= FEWEST_ENTRIES) & (covariance.diagonal() > 0)
         if not usable.any():
