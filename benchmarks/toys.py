@@ -6,18 +6,19 @@ import numpy as np
 SLOPE, ETA_SHIFT, THIRD = (60.0, 50.0), 0.15, (0.5, 0.35)
 
 
-def events(size, rng, alternative=False, negative=0.0):
+def events(size, rng, alternative=False, negative=0.0, corner=25.0):
     """Events with two or three jets. The alternative's are softer, shifted in eta, and less often three.
 
-    A share `negative` of the weights is -1, mostly at high pT, while the signed density stays the same.
+    A share `negative` of the weights is -1, mostly at high pT, while the signed density stays the same. In those
+    events, every jet's pT is above `corner`.
     """
     extra = round(size * negative)
 
-    def draw(count, slope):
+    def draw(count, slope, lowest=25.0):
         jets = 2 + (rng.random(count) < THIRD[alternative])
         total = jets.sum()
         columns = {
-            "Jet_pt": 25 + rng.exponential(slope, total),
+            "Jet_pt": lowest + rng.exponential(slope, total),
             "Jet_eta": rng.normal(ETA_SHIFT * alternative, 1, total),
             "Jet_phi": rng.uniform(-np.pi, np.pi, total),
             "Jet_mass": rng.gamma(4, 2.5, total),
@@ -25,7 +26,7 @@ def events(size, rng, alternative=False, negative=0.0):
         return ak.Array({name: ak.unflatten(values.astype("f4"), jets) for name, values in columns.items()})
 
     # Equally many events of weight +1 and -1 from one harder spectrum cancel, but their absolute weights don't.
-    sample = ak.concatenate([draw(size - 2 * extra, SLOPE[alternative]), draw(2 * extra, 75.0)])
+    sample = ak.concatenate([draw(size - 2 * extra, SLOPE[alternative]), draw(2 * extra, 75.0, corner)])
     sample["weight"] = np.where(np.arange(size) < size - extra, 1.0, -1.0)
     sample["HT"], sample["lead"] = ak.sum(sample.Jet_pt, axis=1), ak.max(sample.Jet_pt, axis=1, mask_identity=False)
     sample["eta"], sample["nJet"] = sample.Jet_eta[:, 0], ak.num(sample.Jet_pt)
@@ -37,6 +38,27 @@ def true_ratio(sample):
     per_jet = per_jet + ETA_SHIFT * sample.Jet_eta - ETA_SHIFT**2 / 2
     count = np.where(ak.num(sample.Jet_pt) == 3, THIRD[1] / THIRD[0], (1 - THIRD[1]) / (1 - THIRD[0]))
     return ak.to_numpy(np.exp(ak.sum(per_jet, axis=1)) * count)
+
+
+def resonance(size, rng, mass, share=0.3):
+    """Four jets. In a share of the events, two of them come from a particle of this mass, with a width of 1.5%."""
+    sample = {
+        "Jet_pt": 25 + rng.exponential(50, (size, 4)),
+        "Jet_eta": rng.normal(0, 1, (size, 4)),
+        "Jet_phi": rng.uniform(-np.pi, np.pi, (size, 4)),
+    }
+    # Scaling both pT by a factor scales the pair's mass by the same.
+    factor = np.where(rng.random(size) < share, rng.normal(mass, 0.015 * mass, size) / pair_masses(sample)[:, 0], 1)
+    sample["Jet_pt"][:, :2] *= factor[:, None]
+    return sample
+
+
+def pair_masses(sample):
+    """Of all pairs of the massless jets of `resonance`, (events, 6)."""
+    first, second = np.triu_indices(4, 1)
+    pt, eta, phi = (sample[f"Jet_{name}"] for name in ("pt", "eta", "phi"))
+    opening = np.cosh(eta[:, first] - eta[:, second]) - np.cos(phi[:, first] - phi[:, second])
+    return np.sqrt(2 * pt[:, first] * pt[:, second] * opening)
 
 
 GAUSSIAN = {"x": {"truth": "truth", "reco": "reco"}}

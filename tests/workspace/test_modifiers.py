@@ -102,7 +102,7 @@ def test_other_yields_get_the_ratio(caplog):
     [
         ([0.0, 0], {}, "'gen' on sample 'b'.*positive"),
         ([1.0, -3], {}, "'gen' on sample 'b'.*positive"),
-        ([1.0, 2, 3], {}, "2 bins, and the variation 3"),
+        ([1.0, 2, 3], {}, "different bins"),
         ([1.0, np.nan], {}, "Bin 1 is NaN"),
         ([1.0, 2], {"name": "mu"}, "already that of a normfactor"),
         ([1.0, 2], {"channel": "SR1"}, "Did you mean 'SR'"),
@@ -167,7 +167,7 @@ def test_our_bounds_do_not_bind():
         (histogram([0.0, 0]), None, "'SR' has no events"),
         (histogram([5.0, -1]), None, "Bin 1 of region 'SR'"),
         (histogram([5.0, 0]), {"SR": [4, 1]}, "Bin 1 of region 'SR'"),
-        (histogram([5.0, 2]), {"SR": [4, 1, 2]}, "3 bins"),
+        (histogram([5.0, 2]), {"SR": [4, 1, 2]}, "has 3"),
     ],
 )
 def test_building_refusals(templates, data, message):
@@ -192,7 +192,7 @@ def test_the_positive_range_is_that_of_pyhf(ratios):
 def test_categories_add_up():
     nominal, workspace = np.array([100.0, 100]), workspace_of([100.0, 100])
     for name, part, factor in (("soft", np.array([90.0, 20]), 1.3), ("hard", np.array([10.0, 80]), 0.9)):
-        each = pn.Variation(histogram(nominal), histogram(nominal + (factor - 1) * part), unaffected=nominal - part)
+        each = pn.Variation(histogram(nominal), histogram(nominal + (factor - 1) * part), category=name)
         workspace = pn.add_variation(workspace, each, **WHERE | {"name": name})
     np.testing.assert_allclose(expected(workspace, soft=1, hard=1, mu=0), [126, 98])
 

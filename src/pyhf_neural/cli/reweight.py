@@ -36,7 +36,7 @@ def reweight_train(config: Path, output: Path, systematic: str | None, down: boo
     if (side := chosen.down if down else chosen) is None:
         raise UserError(f"Systematic '{name}' has no down side.")
     with protecting([config, *inputs.files_of(analysis, missing_ok=True)], output):
-        reweighter = learned.train_reweighter(inputs.unscaled(analysis), chosen, side)
+        reweighter = learned.train_reweighter(analysis, chosen, side)
         reweighter.save(output)
     click.echo(reweighter)
 
@@ -46,10 +46,23 @@ def reweight_train(config: Path, output: Path, systematic: str | None, down: boo
 @options.files
 @options.output("A .parquet file, or a .root file for a friend tree.")
 @options.tree
+@click.option(
+    "--truth",
+    multiple=True,
+    metavar="NAME=BRANCH",
+    help="Read a branch or prefix under another name, as in Jet=GenJet.",
+)
+@click.option("--extrapolate", is_flag=True, help="Reweight every event, whatever the model's selection and process.")
 @options.cluster
-def reweight_apply(model: Path, files: tuple[Path, ...], output: Path, tree: str | None) -> None:
+def reweight_apply(
+    model: Path, files: tuple[Path, ...], output: Path, tree: str | None, truth: tuple[str, ...], extrapolate: bool
+) -> None:
     """Write a column `factor`, one row per entry of FILES."""
     with protecting([model, *files], output):
         reweighter = pyhf_neural.Reweighter.load(model)
+        if not all("=" in each for each in truth):
+            raise UserError("Write --truth as NAME=BRANCH, such as Jet=GenJet.")
+        reweighter = reweighter.extrapolated() if extrapolate else reweighter
+        reweighter = reweighter.through(dict(each.split("=", 1) for each in truth)) if truth else reweighter
         rows = pyhf_neural.write_factors(reweighter, pyhf_neural.Sample(files, tree=tree) if tree else files, output)
     click.echo(f"Wrote {rows:,} factors to {output}. They leave out the yield ratio, {reweighter.yield_ratio:.6g}.")

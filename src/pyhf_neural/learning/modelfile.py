@@ -3,15 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-import torch
 
 from pyhf_neural.aliases import Array, Json, PathLike
 from pyhf_neural.errors import UserError, reading
 from pyhf_neural.storage import check_stamp, stamp, write_bytes
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def _digest(header: Json, arrays: Mapping[str, Array]) -> str:
@@ -48,11 +51,14 @@ def load_model(path: PathLike, kind: str) -> tuple[Json, dict[str, dict[str, Arr
     return header, parts
 
 
-def state_of(module: torch.nn.Module) -> dict[str, Array]:
+def state_of(module: "nn.Module") -> dict[str, Array]:
     return {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
 
 
-def restore(module: torch.nn.Module, state: Mapping[str, Array]) -> None:
+def restore(module: "nn.Module", state: Mapping[str, Array]) -> None:
+    # Imported late, since the default reweighter is loaded and applied without torch.
+    import torch
+
     # Training decides the size of some buffers.
     for name, buffer in module.named_buffers():
         if name in state:

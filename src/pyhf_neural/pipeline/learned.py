@@ -1,18 +1,26 @@
 """The reweighting half of a run: models, variations, closure, and their modifiers."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from pyhf_neural.aliases import Json
 from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.config.learned import LearnedSystematic, Side
 from pyhf_neural.config.reweighting import ReweighterSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.events.sample import Sample
+from pyhf_neural.events.histograms import Binning
 from pyhf_neural.pipeline import inputs
+from pyhf_neural.pipeline.learned_inputs import (
+    alternative,
+    check_control,
+    check_exclusive,
+    check_inputs,
+    objects_of,
+    training_samples,
+)
 from pyhf_neural.pipeline.steps import Steps
 from pyhf_neural.results.variation import load_variations, save_variations
 from pyhf_neural.storage import file_name, write_json
@@ -23,38 +31,46 @@ if TYPE_CHECKING:
     from pyhf_neural.reweight.reweighter import Reweighter
 
 
-def alternative(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> Sample | None:
-    """What an alternative doesn't set, it takes from its nominal sample."""
-    if side.alternative is None:
-        return None
-    nominal, own = analysis.simulations[systematic.sample], side.alternative.model_dump(exclude_unset=True)
-    if nominal.sum_of_weights and "sum_of_weights" not in own:
-        raise UserError(f"Sample '{systematic.sample}' has a sum_of_weights, so its alternative needs its own.")
-    return inputs.simulated(analysis, nominal.model_copy(update=own))
+def checks(analysis: Analysis) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Each subject, and a function that raises its mistakes. They read only the first entries of each file."""
+    for name, systematic in analysis.learned.items():
+        for side in systematic.sides.values():
+            yield f"Systematic '{name}'", partial(check_inputs, analysis, systematic, side)
+            if side.model:
+                yield f"Systematic '{name}'", partial(_check_model, analysis, systematic, side.model)
 
 
-def reweighter_settings(analysis: Analysis, systematic: LearnedSystematic) -> dict[str, Any]:
+def _check_model(analysis: Analysis, systematic: LearnedSystematic, model: Path) -> None:
+    sample = inputs.simulated(analysis, analysis.simulations[systematic.sample])
+    inputs.try_expressions(sample, _as_applied(model, systematic).factors.expressions)
+
+
+def _reweighter_settings(analysis: Analysis, systematic: LearnedSystematic) -> dict[str, Any]:
     settings = systematic.model_dump(include=set(ReweighterSettings.model_fields))
-    # The DSNN never reads observables: for it they are only for closure.
-    settings |= {"objects": analysis.objects, "observables": []} if systematic.method == "dsnn" else {}
-    return settings | {"layout": analysis.layout, "seed": analysis.seed}
+    return settings | {"objects": objects_of(analysis, systematic), "seed": analysis.seed}
 
 
 def train_reweighter(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> "Reweighter":
     from pyhf_neural.reweight.reweighter import Reweighter
 
-    target = alternative(analysis, systematic, side)
+    nominal, target, subtract = training_samples(analysis, systematic, side)
     if target is None:
         raise UserError("This systematic has no alternative sample to train on.")
-    nominal = inputs.simulated(analysis, analysis.simulations[systematic.sample])
-    return Reweighter(**reweighter_settings(analysis, systematic)).fit(nominal, target)
+    if systematic.control:
+        check_control(analysis, nominal)
+    return Reweighter(**_reweighter_settings(analysis, systematic)).fit(nominal, target, subtract=subtract)
 
 
 def load(model: Path) -> "Reweighter":
-    # Imported late, so that a rerun with nothing to redo never loads torch.
+    # Imported late, so that a rerun with nothing to redo starts quickly.
     from pyhf_neural.reweight.reweighter import Reweighter
 
     return Reweighter.load(model)
+
+
+def _as_applied(model: Path, systematic: LearnedSystematic) -> "Reweighter":
+    reweighter = load(model).extrapolated() if systematic.extrapolate or systematic.control else load(model)
+    return reweighter.through(systematic.truth) if systematic.truth else reweighter
 
 
 @dataclass(frozen=True)
@@ -62,77 +78,100 @@ class Learned:
     """One side of one systematic: its model, its variations by category, and its closure if there is one."""
 
     label: str
+    systematic: LearnedSystematic
     model: Path
     variations: dict[str, Path]
     closure: Path | None
 
+    def reweighter(self) -> "Reweighter":
+        """The model as the systematic applies it to its sample."""
+        return _as_applied(self.model, self.systematic)
 
-def _check_exclusive(sample: Sample, categories: dict[str, str]) -> None:
-    cuts = list(categories.values())
-    for most in sample.map(
-        lambda chunk: np.sum([chunk.passes(cut) for cut in cuts], axis=0).max(), cuts, label="Checking categories"
-    ):
-        if most > 1:
-            raise UserError(
-                f"Some events are in more than one of the categories {', '.join(categories)}, and would vary twice."
+
+@dataclass(frozen=True)
+class _Learning:
+    """The steps of one side of one systematic. Their files are named after `stem`."""
+
+    analysis: Analysis
+    systematic: LearnedSystematic
+    side: Side
+    steps: Steps
+    label: str
+    stem: str
+
+    @property
+    def regions(self) -> dict[str, Binning]:
+        on_regions = self.systematic.sample in self.analysis.samples
+        return inputs.binnings(self.analysis, self.systematic.sample, self.systematic.regions) if on_regions else {}
+
+    @property
+    def comparable(self) -> bool:
+        """Whether the alternative can fill the regions. One at particle level can't, even with the same names."""
+        target, systematic = alternative(self.analysis, self.systematic, self.side), self.systematic
+        wanted = [text for binning in self.regions.values() for text in binning.expressions]
+        return target is not None and not systematic.truth and target.has([*wanted, *systematic.categories.values()])
+
+    def model(self) -> Path:
+        analysis, systematic, side = self.analysis, self.systematic, self.side
+        return side.model or self.steps.file(
+            f"training for {self.label}",
+            [_reweighter_settings(analysis, systematic), training_samples(analysis, systematic, side)],
+            f"models/reweighter.{self.stem}.safetensors",
+            lambda path: train_reweighter(analysis, systematic, side).save(path),
+        )
+
+    def variations(self, model: Path, category: str) -> Path:
+        analysis, systematic = self.analysis, self.systematic
+        nominal = inputs.simulated(analysis, analysis.simulations[systematic.sample])
+        target = alternative(analysis, systematic, self.side) if self.comparable else None
+
+        def write(path: Path) -> None:
+            from pyhf_neural.reweight.templates import Template
+
+            if category == next(iter(systematic.categories), None):
+                check_exclusive(nominal, systematic.categories)
+            templates = {key: Template(each, systematic.categories.get(category)) for key, each in self.regions.items()}
+            save_variations(path, _as_applied(model, systematic).variations(nominal, templates, alternative=target))
+
+        regions = {key: [analysis.regions[key].selection, each.cut] for key, each in self.regions.items()}
+        use = [systematic.categories, systematic.truth, systematic.extrapolate, bool(systematic.control)]
+        return self.steps.file(
+            f"templates for {self.label}" + (f" in '{category}'" if category else ""),
+            [model, nominal, target, regions, use],
+            f"variations/{self.stem}{f'.in.{file_name(category)}' if category else ''}.json",
+            write,
+        )
+
+    def closure(self, model: Path) -> Path | None:
+        systematic, samples = self.systematic, training_samples(self.analysis, self.systematic, self.side)
+        if samples.alternative is None or (systematic.truth and not systematic.nominal):
+            return None
+        comparable = self.comparable and not systematic.nominal
+        own = {key: self.analysis.regions[key] for key in self.regions if comparable}
+        observables = list(dict.fromkeys([*(str(region.observable) for region in own.values()), *systematic.closure]))
+        categories = {key: region.cut for key, region in own.items() if region.cut}
+        categories |= systematic.categories if comparable else {}
+        if systematic.control:
+            check_control(self.analysis, samples.nominal)
+
+        def write(path: Path) -> None:
+            found = load(model).closure(
+                *samples[:2], observables=observables, categories=categories, subtract=samples.subtract
             )
+            write_json(path, asdict(found), indent=None)
+
+        depends = [model, samples, observables, categories]
+        return self.steps.file(f"closure for {self.label}", depends, f"closure/{self.stem}.json", write)
 
 
 def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Steps) -> Learned:
-    systematic: LearnedSystematic = analysis.learned[name]
-    config, bare = analysis.simulations[systematic.sample], inputs.unscaled(analysis)
+    """Train or reuse one side's model, fill its templates, and test its closure."""
+    systematic = analysis.learned[name]
     label, stem = (name, file_name(name)) if side_name == "up" else (f"{name} (down)", f"{file_name(name)}.down")
-    pair = [inputs.simulated(bare, config), alternative(bare, systematic, side)]
-    model = side.model or steps.file(
-        f"training for {label}",
-        [reweighter_settings(bare, systematic), pair],
-        f"models/reweighter.{stem}.safetensors",
-        lambda path: train_reweighter(bare, systematic, side).save(path),
-    )
-    regions = (
-        inputs.binnings(analysis, systematic.sample, systematic.regions)
-        if systematic.sample in analysis.samples
-        else {}
-    )
-    described = {key: analysis.regions[key].selection for key in regions}
-    nominal, target = inputs.simulated(analysis, config), alternative(analysis, systematic, side)
-    # An alternative that exists only at generator level lacks the analysis' branches, and can't be compared there.
-    wanted = [text for binning in regions.values() for text in binning.expressions]
-    comparable = target is not None and target.has([*wanted, *systematic.categories.values()])
-
-    def vary(category: str, path: Path) -> None:
-        from pyhf_neural.reweight.templates import Template
-
-        if category == next(iter(systematic.categories), None):
-            _check_exclusive(nominal, systematic.categories)
-        templates = {key: Template(binning, systematic.categories.get(category)) for key, binning in regions.items()}
-        save_variations(path, load(model).variations(nominal, templates, alternative=target if comparable else None))
-
-    variations = {
-        category: steps.file(
-            f"templates for {label}" + (f" in '{category}'" if category else ""),
-            [model, nominal, target, described, systematic.categories],
-            f"variations/{stem}{f'.in.{file_name(category)}' if category else ''}.json",
-            lambda path, category=category: vary(category, path),  # type: ignore[misc]
-        )
-        for category in (list(systematic.categories) or [""] if regions else [])
-    }
-    if target is None:
-        return Learned(label, model, variations, None)
-    own = {key: analysis.regions[key] for key in regions} if comparable else {}
-    observables = list(dict.fromkeys([*(str(region.observable) for region in own.values()), *systematic.observables]))
-    categories = {key: region.cut for key, region in own.items() if region.cut} | (
-        systematic.categories if comparable else {}
-    )
-    closure = steps.file(
-        f"closure for {label}",
-        [model, pair, observables, categories],
-        f"closure/{stem}.json",
-        lambda path: write_json(
-            path, asdict(load(model).closure(*pair, observables=observables, categories=categories)), indent=None
-        ),
-    )
-    return Learned(label, model, variations, closure)
+    learning = _Learning(analysis, systematic, side, steps, label, stem)
+    model, categories = learning.model(), list(systematic.categories) or [""] if learning.regions else []
+    variations = {category: learning.variations(model, category) for category in categories}
+    return Learned(label, systematic, model, variations, learning.closure(model))
 
 
 def inject(spec: Json, name: str, systematic: LearnedSystematic, sides: list[Learned]) -> list[Json]:

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from pyhf_neural.display import Table
+from pyhf_neural.events.histograms import yields
 from pyhf_neural.pipeline.learned import Learned
 from pyhf_neural.report import reweight_plots
 from pyhf_neural.report.page import Page
-from pyhf_neural.results.closure import Closure
-from pyhf_neural.results.variation import load_variations
+from pyhf_neural.results.closure import Closure, training_table
+from pyhf_neural.results.variation import Variation, load_variations
 from pyhf_neural.storage import read_json
 
-POOR_CLOSURE = 2.0
+POOR_CLOSURE = 2.0  # The mean chi2/ndf from which closure is listed as a concern.
 
 
 def _closure(page: Page, side: Learned, path: Path) -> None:
@@ -25,44 +28,56 @@ def _closure(page: Page, side: Learned, path: Path) -> None:
         page.check(False, f"{side.label}: {note}")
     page.heading(side.label)
     page.table(closure.table())
-    page.table(
-        Table(
-            "Training",
-            ["quantity", "value"],
-            [
-                (key.replace("_", " "), value)
-                for key, value in closure.training.items()
-                if isinstance(value, int | float)
-            ],
-        )
-    )
+    page.table(training_table("Training", closure.training))
+    if corrections := closure.training.get("corrections"):
+        page.text(f"Beside the network's score, the factors hold {'; '.join(corrections)}.")
     page.figures(side.label, reweight_plots.closure(closure), wide=True)
+
+
+def _untested(side: Learned) -> str:
+    if side.systematic.control:
+        return "the factors are carried from the control region, and nothing tests that they hold here."
+    if side.systematic.truth:
+        return "the model acts through the truth branches, so its closure can be tested only at particle level."
+    return "closure is untested, with no alternative that has this region's branches."
+
+
+def _median_errors(variation: Variation) -> list[str]:
+    """The learned and the two-point template's relative uncertainty in a typical bin."""
+    varied = yields(variation.varied)
+    return [
+        "" if error is None or not (varied > 0).any() else f"{np.median(error[varied > 0] / varied[varied > 0]):.1%}"
+        for error in (variation.error, variation.two_point_error)
+    ]
 
 
 def _templates(page: Page, side: Learned) -> None:
     for category, path in side.variations.items():
-        label = f"{side.label}, {category}" if category else side.label
-        for region, variation in load_variations(path).items():
+        label, variations = f"{side.label}, {category}" if category else side.label, load_variations(path)
+        rows = [(region, *_median_errors(variation)) for region, variation in variations.items()]
+        page.table(
+            Table(f"{label}: the median statistical uncertainty of a bin", ["region", "learned", "two-point"], rows)
+        )
+        for region, variation in variations.items():
             page.figures(label, {region: reweight_plots.variation(variation, f"{label} in {region}")})
             if variation.closure is None:
-                page.check(
-                    False,
-                    f"{label} in {region}: closure is untested, with no alternative that has this region's branches.",
-                )
+                page.check(False, f"{label} in {region}: {_untested(side)}")
             else:
-                text = "{} in {}: the template closes with chi2/ndf {:.1f}/{}, p = {:.2g}."
-                failed = variation.nonclosure is not None
-                page.check(
-                    not failed,
-                    (text.replace("closes", "fails closure") if failed else text).format(
-                        label, region, *variation.closure
-                    ),
+                passed, (chi2, ndf, p) = variation.nonclosure is None, variation.closure
+                verdict = f"{'closes' if passed else 'fails closure'} with chi2/ndf {chi2:.1f}/{ndf}, p = {p:.2g}"
+                page.check(passed, f"{label} in {region}: the template {verdict}.")
+            if (
+                side.systematic.truth
+                and not category
+                and variation.unaffected is not None
+                and variation.unaffected.any()
+            ):
+                share = variation.unaffected.sum() / yields(variation.nominal).sum()
+                page.text(
+                    f"In {region}, {share:.1%} of the yield fails the particle-level selection, and doesn't vary."
                 )
-        if variation.outside:
-            page.check(
-                False,
-                f"{label}: {variation.outside} event(s) lie beyond the training range. Their factors are bounded.",
-            )
+        if outside := max(variation.outside for variation in variations.values()):
+            page.check(False, f"{label}: {outside} event(s) lie beyond the training range. Their factors are bounded.")
 
 
 def report_learned(page: Page, sides: list[Learned]) -> None:

@@ -18,15 +18,14 @@ COLUMNS = 5
 def variation(result: Variation, title: str = "") -> Figure:
     axis, nominal, varied = result.nominal.axes[0], yields(result.nominal), yields(result.varied)
     figure, top, bottom = with_ratio(axis.name, "Events", "/ nominal", title)
-    mplhep.histplot(
-        [nominal, varied], axis.edges, yerr=False, label=["nominal", "reweighted"], color=[BLUE, RED], ax=top
-    )
-    band(top, axis.edges, varied, result.band, color=RED, alpha=0.25, label="ratio's statistics")
+    mplhep.histplot([nominal, varied], axis.edges, yerr=False, label=["nominal", "learned"], color=[BLUE, RED], ax=top)
+    band(top, axis.edges, varied, result.error, color=RED, alpha=0.25, label="its statistical error")
     bottom.stairs(ratio(varied, nominal), axis.edges, baseline=None, color=RED)
-    band(bottom, axis.edges, ratio(varied, nominal), ratio(result.band, nominal), color=RED, alpha=0.25)
+    band(bottom, axis.edges, ratio(varied, nominal), ratio(result.error, nominal), color=RED, alpha=0.25)
     if result.alternative is not None:
-        values, errors = yields(result.alternative), np.sqrt(variances(result.alternative))
-        points(top, axis.edges, values, errors, label="alternative")
+        values = yields(result.alternative)
+        errors = np.sqrt(variances(result.alternative)) if result.two_point_error is None else result.two_point_error
+        points(top, axis.edges, values, errors, label="two-point")
         points(bottom, axis.edges, ratio(values, nominal), ratio(errors, nominal))
     top.set_xlabel("")
     top.legend()
@@ -78,7 +77,7 @@ def _training(result: Closure) -> Figure:
     for name, curve in result.training["curves"].items():
         (accuracy if "accuracy" in name else loss).plot(np.arange(1, len(curve) + 1) / len(curve), curve, label=name)
     for axes, label in ((loss, "Loss"), (accuracy, "Accuracy")):
-        axes.set(xlabel="Fraction of training", ylabel=label, visible=bool(result.training["curves"]))
+        axes.set(xlabel="Fraction of training", ylabel=label, visible=bool(axes.lines))
     mplhep.histplot(
         [result.scores[key] for key in ("nominal", "alternative")],
         result.scores["edges"],

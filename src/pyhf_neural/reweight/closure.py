@@ -1,22 +1,33 @@
 """Closure tests. Every factor here comes from classifiers that never saw its event."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from scipy.special import chdtrc
+from sklearn.ensemble import HistGradientBoostingClassifier
+from threadpoolctl import threadpool_limits
 
 from pyhf_neural.aliases import Array, Json
+from pyhf_neural.errors import UserError
+from pyhf_neural.events.sample import Chunk, Sample
 from pyhf_neural.results.closure import Closure
+from pyhf_neural.reweight.arrays import in_blocks
+from pyhf_neural.reweight.factors import Factors
+from pyhf_neural.reweight.slots import ABSENT
 
-BINS = 15
-FEWEST_PER_BIN = 40
+BINS, FEWEST_PER_BIN = 15, 40
+MOST_EVENTS = 300_000  # Of each sample. More would take longer than the training.
 
 
 def boosted_ratio(table: Array, label: Array, weight: Array, seed: int) -> Array:
     """The density ratio by gradient-boosted trees, out of fold. Each sign of each sample's weights is a class."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
-
-    fold = np.nan_to_num(table).astype(np.float32).view(np.uint32).sum(axis=1) % 1_000_003 % 3
+    # By the values' bits, so that an event that is in both samples is in one fold.
+    table = np.where(np.isnan(table), ABSENT, table).astype(np.float32)
+    fold = table.view(np.uint32).sum(axis=1) % 1_000_003 % 3
+    if len(np.unique(table[:2000], axis=0)) < min(len(table), 2000) / 4:
+        # Discrete values don't identify an event, and each must occur in every fold.
+        fold = np.arange(len(table)) % 3
     totals = np.where(label, weight[label].sum(), weight[~label].sum())
     negative = (weight < 0) & ((weight < 0).mean() > 0.01)
     classes, usable, ratio = 2 * negative + label, (weight > 0) | negative, np.ones(len(label))
@@ -32,9 +43,9 @@ def boosted_ratio(table: Array, label: Array, weight: Array, seed: int) -> Array
             early_stopping=False,
             random_state=seed,
         )
-        trees.fit(np.nan_to_num(table[rows], nan=-99), classes[rows], sample_weight=size[rows])
+        trees.fit(table[rows], classes[rows], sample_weight=size[rows])
         chance = np.zeros(((fold == left_out).sum(), 4))
-        chance[:, trees.classes_] = trees.predict_proba(np.nan_to_num(table[fold == left_out], nan=-99))
+        chance[:, trees.classes_] = trees.predict_proba(table[fold == left_out])
         density = np.maximum(chance[:, :2] - chance[:, 2:], 1e-3)
         ratio[fold == left_out] = density[:, 1] / density[:, 0]
     return ratio
@@ -77,7 +88,42 @@ def _panel(values: Array, label: Array, weights: Mapping[str, Array]) -> Json | 
     }
 
 
+def _columns(factors: Factors, observables: Sequence[str], cuts: Sequence[str], chunk: Chunk) -> list[Array]:
+    values = [chunk.values(text, absent=ABSENT) for text in observables]
+    return [factors.reader(chunk), chunk.weight, *values, *map(chunk.passes, cuts)]
+
+
 def closure(
+    factors: Factors,
+    sides: Sequence[Sequence[Sample]],
+    observables: Sequence[str],
+    cuts: Mapping[str, str],
+    method: str,
+    training: Json,
+    seed: int,
+) -> Closure:
+    """`sides` are the nominal and the alternative, each the sum of some samples."""
+    read, parts = partial(_columns, factors, observables, list(cuts.values())), []
+    wanted = [*factors.reader.expressions, *observables, *cuts.values()]
+    for side in sides:
+        # The samples of one side are thinned apart, so each is scaled back up.
+        thinned = [each.selected(factors.domain.selection).thinned(MOST_EVENTS) for each in side]
+        parts.append([part for each in thinned for part in each.scaled(each.stride).map(read, wanted, label="Reading")])
+    if not all(parts):
+        raise UserError("Closure needs events in both samples.")
+    inputs, weight, *rest = map(np.concatenate, zip(*parts[0], *parts[1], strict=True))
+    label = np.arange(len(weight)) >= sum(len(part[1]) for part in parts[0])
+    named = {text: np.where(each == ABSENT, np.nan, each) for text, each in zip(observables, rest, strict=False)}
+    categories = factors.reader.categories(inputs) | dict(zip(cuts, rest[len(observables) :], strict=True))
+    factor = in_blocks(factors.ratio.factors, inputs).astype(float)
+    # Idle OpenMP threads spin, and scikit-learn's trees gain little from a second one.
+    with threadpool_limits(1):
+        return _compared(
+            method, named | factors.reader.named(inputs), categories, label, weight, factor, training, seed
+        )
+
+
+def _compared(
     method: str,
     variables: Mapping[str, Array],
     categories: Mapping[str, Array],

@@ -1,11 +1,9 @@
-"""The fixed table of objects that a reweighter reads, and each event's key."""
+"""The fixed table of objects and observables that a reweighter reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.config.base import Settings
@@ -13,9 +11,13 @@ from pyhf_neural.config.objects import ObjectSpec
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.objects import read_objects
 from pyhf_neural.events.sample import Chunk
+from pyhf_neural.reweight.arrays import blocks
 
-MAX_LEVELS = 8
-KEPT_WHOLE = 0.999
+MAX_LEVELS = 8  # An extra with up to this many integer values, such as a flavour, is a category and not a number.
+KEPT_WHOLE = 0.999  # The share of events whose objects all get a slot. The others lose their softest.
+# An observable that an event lacks, as past the end of a list. Flat ntuples customarily mark one so too.
+ABSENT = -99.0
+EVENT_FOLDS = 4  # The published BDT splits its events by their number modulo 4.
 
 
 class Collection(Settings):
@@ -50,7 +52,7 @@ class Slots(Settings):
     @classmethod
     def learn(cls, specs: Mapping[str, ObjectSpec], chunks: list[dict[str, Array]]) -> Self:
         found = [Collection.learn(name, spec, [chunk[name] for chunk in chunks]) for name, spec in specs.items()]
-        if not any(collection.slots for collection in found):
+        if found and not any(collection.slots for collection in found):
             raise UserError("No event has any object.")
         return cls(collections=[collection for collection in found if collection.slots])
 
@@ -68,32 +70,87 @@ class Slots(Settings):
         return [owner.name + (str(rank + 1) if owner.slots > 1 else "") for owner, rank in self.owners]
 
     @property
-    def width(self) -> int:
-        return 4 + max(len(collection.levels) for collection in self.collections)
+    def largest(self) -> list[int]:
+        """The slots of the collection that has the most, which is usually the jets."""
+        most = max(self.collections, key=lambda collection: collection.slots, default=None)
+        return [slot for slot, (owner, _) in enumerate(self.owners) if owner is most]
 
-    def join(self, tables: Mapping[str, Array]) -> Array:
-        parts = []
-        for collection in self.collections:
-            table = tables[collection.name][:, : collection.slots]
-            parts.append(
-                np.pad(table, ((0, 0), (0, collection.slots - table.shape[1]), (0, self.width - table.shape[2])))
-            )
-        return np.concatenate(parts, axis=1)
+    @property
+    def width(self) -> int:
+        return 4 + max((len(collection.levels) for collection in self.collections), default=0)
 
 
 def read_tables(specs: Mapping[str, ObjectSpec], chunk: Chunk) -> dict[str, Array]:
+    """Each collection as (entries, its longest list, 4 + extras), by falling pT."""
     found = {name: read_objects(chunk, spec) for name, spec in specs.items()}
     return {name: objects.leading(objects.present.shape[1]) for name, objects in found.items()}
 
 
-def event_keys(objects: Tensor) -> Tensor:
-    """A 42-bit hash of each event's pT values, the same in any file, order or padding.
+def read_observables(observables: Sequence[str], event: str | None, chunk: Chunk) -> Array:
+    columns = [chunk.values(text, absent=ABSENT) for text in observables]
+    for text, values in zip(observables, columns, strict=True):
+        chunk.require(abs(values) < np.finfo(np.float32).max, text)
+    columns += [chunk.values(event) % EVENT_FOLDS] if event else []
+    return np.array(columns, dtype=np.float32).reshape(len(columns), len(chunk)).T
 
-    It is integer arithmetic that never overflows, so an ONNX runtime gets the very same keys.
+
+class Reader(Settings):
+    """Turns events into a model's inputs: one row of single-precision numbers for each.
+
+    A row holds every slot's columns, then the observables, and last, for the BDT, the fold of the `event` number.
     """
-    prime = 4_398_046_511_093
-    digits = (objects[..., 0].clamp(max=1e8) * 4096).to(torch.int64)
-    key = digits[:, 0]
-    for slot in [*range(digits.shape[1]), 0, 0]:
-        key = torch.remainder(key * 1_664_543 + digits[:, slot], prime)
-    return key
+
+    slots: Slots
+    observables: list[str] = []
+    event: str | None = None
+
+    @property
+    def expressions(self) -> list[str]:
+        objects = [text for spec in self.slots.specs.values() for text in spec.expressions]
+        return [*objects, *self.observables, *filter(None, [self.event])]
+
+    @property
+    def object_columns(self) -> int:
+        return len(self.slots.owners) * self.slots.width
+
+    def __call__(self, chunk: Chunk) -> Array:
+        return self.join(read_tables(self.slots.specs, chunk), read_observables(self.observables, self.event, chunk))
+
+    def join(self, tables: Mapping[str, Array], flat: Array) -> Array:
+        # Column by column in memory, which is how features are computed.
+        inputs, start = np.zeros((self.object_columns + flat.shape[1], len(flat)), dtype=np.float32), 0
+        objects = inputs[: self.object_columns].reshape(len(self.slots.owners), self.slots.width, len(flat))
+        for collection in self.slots.collections:
+            table = tables[collection.name][:, : collection.slots]
+            for rows in blocks(len(table)):
+                objects[start : start + table.shape[1], : table.shape[2], rows] = table[rows].transpose(1, 2, 0)
+            start += collection.slots
+        inputs[self.object_columns :] = flat.T
+        return inputs.T
+
+    def objects(self, inputs: Array) -> Array:
+        """The objects in some inputs, (events, slots, columns)."""
+        return inputs[:, : self.object_columns].reshape(len(inputs), len(self.slots.owners), self.slots.width)
+
+    def flat(self, inputs: Array) -> Array:
+        """The observables in some inputs, (events, observables)."""
+        return inputs[:, self.object_columns : self.object_columns + len(self.observables)]
+
+    def named(self, inputs: Array) -> dict[str, Array]:
+        """Each input by name, NaN where an event lacks it."""
+        objects, flat = self.objects(inputs), self.flat(inputs)
+        return dict(zip(self.observables, np.where(flat == ABSENT, np.nan, flat).T, strict=True)) | {
+            f"{name} {field}": np.where(objects[:, slot, 0] > 0, objects[:, slot, column], np.nan)
+            for slot, (name, (owner, _)) in enumerate(zip(self.slots.names, self.slots.owners, strict=True))
+            for column, field in enumerate(["pT", "eta", "phi", "mass", *owner.spec.extra])
+        }
+
+    def categories(self, inputs: Array) -> dict[str, Array]:
+        """The events with each number of objects in the largest collection."""
+        if not self.slots.collections:
+            return {}
+        counts, name = (
+            (self.objects(inputs)[:, self.slots.largest, 0] > 0).sum(axis=1),
+            self.slots.owners[self.slots.largest[0]][0].name,
+        )
+        return {f"{count} {name}": counts == count for count in range(min(len(self.slots.largest), 5) + 1)}

@@ -1,20 +1,26 @@
 """Nominal and reweighted histograms of the same events, with the band of the learned ratio."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.errors import UserError
+from pyhf_neural.events.expressions import both
 from pyhf_neural.events.histograms import Binning, as_hist, histograms, variances, yields
 from pyhf_neural.events.sample import Chunk, Sample
-from pyhf_neural.learning.training import across_cores
+from pyhf_neural.parallel import one_blas_thread
 from pyhf_neural.results.variation import Variation
-from pyhf_neural.reweight.calibration import Ratio
-from pyhf_neural.reweight.learner import BLOCK
+from pyhf_neural.reweight.arrays import blocks
+from pyhf_neural.reweight.domain import Census
+from pyhf_neural.reweight.factors import Factors
+
+# The sums in each bin. With w the weight and f the factor, they run over all events, over those that the model
+# doesn't cover, and over those that are reweighted.
+SUMS = ("all w", "all w^2", "uncovered |w|", "w", "w^2", "w f", "w^2 f", "w^2 f^2")
 
 
 @dataclass(frozen=True)
@@ -25,61 +31,93 @@ class Template:
     category: str | None = None
 
 
-def _sums(ratio: Ratio, templates: Sequence[Template], chunk: Chunk) -> list[Array]:
-    """The number outside the training range, then per template: sums (6, bins) and their gradients."""
+def _sums(factors: Factors, templates: Sequence[Template], chunk: Chunk) -> tuple[Census, Array, Array]:
+    """The census, the SUMS in all templates' bins, and the gradient of the reweighted yields in the coefficients."""
     indices = np.array([template.binning.index(chunk) for template in templates])
     sizes = np.array([len(template.binning.axis) for template in templates])
-    used = np.asarray((indices < sizes[:, None]).any(axis=0))
-    chunk, indices = chunk.where(used), indices[:, used]
-    affected = np.array([chunk.passes(template.category) for template in templates]) & (indices < sizes[:, None])
-    inputs = ratio.learner.read(chunk)
-    which, entry = np.nonzero(affected)
-    bins = (np.cumsum(sizes) - sizes)[which] + indices[which, entry]
-    fill = sparse.csc_array((chunk.weight[entry], (bins, entry)), shape=(sizes.sum(), len(chunk)))
+    selected, inputs, census = factors.read(chunk)
+    which, entry = np.nonzero(indices < sizes[:, None])
+    bins, weight = (np.cumsum(sizes) - sizes)[which] + indices[which, entry], chunk.weight[entry]
+    chosen = np.array([chunk.passes(template.category) for template in templates])[which, entry]
+    affected = chosen & selected[entry]
 
-    def block(start: int) -> tuple[Array, Array]:
-        rows = slice(start, start + BLOCK)
-        factor, terms = ratio.parts(ratio.learner(torch.as_tensor(inputs[rows], device=ratio.root.device)))
-        return factor.cpu().numpy(), fill[:, rows] @ (factor[:, None] * terms).cpu().numpy()
+    # Only events that some template reweights go through the model.
+    used, column = np.unique(entry[affected], return_inverse=True)
+    inputs = inputs[(np.cumsum(selected) - 1)[used]]
+    fill = sparse.csc_array((weight[affected], (bins[affected], column)), shape=(sizes.sum(), len(used)))
+    found, gradient = np.zeros(len(used)), np.zeros((sizes.sum(), len(factors.ratio.root)))
+    with one_blas_thread():
+        for rows in blocks(len(used)):
+            found[rows], terms = factors.ratio.terms(inputs[rows])
+            part = fill[:, rows].multiply(factors.scale * found[rows])
+            # With few bins, a dense product is faster, since it needs no transposed copy of the terms.
+            gradient += (terms @ part.toarray().T.astype(np.float32)).T if sizes.sum() < 200 else part @ terms.T
+    factor, own = np.zeros(len(entry)), weight * affected
+    factor[affected] = factors.scale * found[column]
+    addends = [weight, weight**2, abs(weight) * (chosen & ~affected), own, own**2]
+    addends += [own * factor, own**2 * factor, (own * factor) ** 2]
+    return census, np.array([np.bincount(bins, each, sizes.sum()) for each in addends]), gradient
 
-    parts = across_cores(block, range(0, len(chunk), BLOCK))
-    factor = np.concatenate([np.zeros(0), *(part[0] for part in parts)])
-    gradient = sum((part[1] for part in parts), np.zeros((sizes.sum(), len(ratio.root))))
-    sums = [
-        np.concatenate([template.binning.sums(index, chunk.weight * each) for each in (1, ~inside, inside * factor)])
-        for template, index, inside in zip(templates, indices, affected, strict=True)
-    ]
-    return [ratio.learner.outside(inputs).sum(), gradient, np.concatenate(sums, axis=1)]
+
+def _variation(
+    template: Template, sums: Mapping[str, Array], modes: Array, yield_ratio: float, target: object, independence: float
+) -> Variation:
+    axis, kept = template.binning.axis, sums["all w"] - sums["w"]
+    mean = np.divide(sums["w f"], sums["w"], out=np.zeros(len(kept)), where=sums["w"] != 0)
+    learned = Variation(
+        nominal=as_hist(axis, [sums["all w"], sums["all w^2"]]),
+        varied=as_hist(axis, [kept + sums["w f"], sums["w^2 f^2"]]),
+        yield_ratio=yield_ratio,
+        unaffected=kept,
+        modes=modes,
+        category=template.category,
+        # sum w^2 (f - mean f)^2, which rounding can make slightly negative where all factors are equal.
+        noise=np.sqrt(abs(sums["w^2 f^2"] - 2 * mean * sums["w^2 f"] + mean**2 * sums["w^2"])),
+    )
+    if target is None:
+        return learned
+    error = np.sqrt(independence * (variances(target) + mean**2 * sums["w^2"]))
+    return replace(
+        learned, alternative=as_hist(axis, [kept + yields(target), variances(target)]), two_point_error=error
+    )
 
 
 def variations(
-    ratio: Ratio, yield_ratio: float, nominal: Sample, templates: Mapping[str, Template], alternative: Sample | None
+    factors: Factors,
+    nominal: Sample,
+    templates: Mapping[str, Template],
+    alternative: Sample | None,
+    independence: float,
 ) -> dict[str, Variation]:
-    """All templates in one pass over the nominal files, and one over the alternative's."""
-    listed = list(templates.values())
+    """All templates in one pass over the nominal files, and one over the alternative's.
+
+    `factors` has the yield ratio as its scale. `independence` is below 1 for samples that share their events.
+    """
+    listed, selection = list(templates.values()), factors.domain.selection
     wanted = [text for template in listed for text in (*template.binning.expressions, template.category or "1")]
     sizes = [len(template.binning.axis) for template in listed]
-    totals = [np.zeros(()), np.zeros((sum(sizes), len(ratio.root))), np.zeros((6, sum(sizes)))]
-    for part in nominal.map(partial(_sums, ratio, listed), [*wanted, *ratio.learner.expressions], label="Reweighting"):
-        totals = [total + each for total, each in zip(totals, part, strict=True)]
+    census, sums, gradient = (
+        Census(),
+        np.zeros((len(SUMS), sum(sizes))),
+        np.zeros((sum(sizes), len(factors.ratio.root))),
+    )
+    for part in nominal.map(partial(_sums, factors, listed), [*wanted, *factors.expressions], label="Reweighting"):
+        census, sums, gradient = census + part[0], sums + part[1], gradient + part[2]
+    factors.check(census, nominal)
+    if sums[SUMS.index("uncovered |w|")].any() and not factors.at_truth_level:
+        raise UserError(
+            f"The model was trained on events with '{selection}', and says nothing of the others in this template. "
+            "Add that to the cut or the category, or ask to 'extrapolate' (in Python, use `extrapolated()`)."
+        )
     binnings = {
-        name: Binning(t.binning.axis, f"({t.binning.cut or 1}) && ({t.category or 1})") for name, t in templates.items()
+        name: replace(each.binning, cut=both(both(each.binning.cut, each.category), selection))
+        for name, each in templates.items()
     }
     targets = {} if alternative is None else histograms(alternative, binnings)
-
     found, splits = {}, np.cumsum(sizes)[:-1]
-    for name, gradient, sums in zip(
-        templates, np.split(totals[1], splits), np.split(totals[2], splits, axis=1), strict=True
-    ):
-        axis, kept = templates[name].binning.axis, sums[2]
-        target = targets.get(name)
-        found[name] = Variation(
-            nominal=as_hist(axis, sums[:2]),
-            varied=as_hist(axis, np.array([kept + yield_ratio * sums[4], yield_ratio**2 * sums[5]])),
-            yield_ratio=yield_ratio,
-            unaffected=kept,
-            modes=yield_ratio * (gradient @ ratio.root.cpu().numpy()).T,
-            alternative=None if target is None else as_hist(axis, np.array([kept + yields(target), variances(target)])),
-            outside=int(totals[0]),
-        )
+    modes = (gradient @ factors.ratio.root).T
+    for name, own, band in zip(templates, np.split(sums, splits, axis=1), np.split(modes, splits, axis=1), strict=True):
+        by_name = dict(zip(SUMS, own, strict=True))
+        variation = _variation(templates[name], by_name, band, factors.scale, targets.get(name), independence)
+        found[name] = replace(variation, outside=census.outside)
     return found

@@ -116,7 +116,7 @@ class Injection:
             {"parameter": name, "sample": self.sample, "channel": channel, "action": action, "detail": detail}
         )
         if detail:
-            level = logging.INFO if action == "pruned" else logging.WARNING
+            level = logging.DEBUG if action == "pruned" else logging.WARNING
             log.log(level, "'%s' on '%s' in '%s': %s", name, self.sample, channel, detail)
 
     def _add(self, name: str, channel: str, up: Array, down: Array | None, *, additive: bool = False) -> None:
@@ -179,7 +179,7 @@ class Injection:
                 return
             templates = [self._template(name, channel, side) for side in sides]
             # Parts of a sample that vary separately must add up to the whole.
-            partial = any(side.unaffected is not None and side.unaffected.any() for side in sides)
+            partial = any(side.category is not None for side in sides)
             no_yield = self.filled and min(each.sum() for each in (target, *templates)) <= 0
             self._add(name, channel, templates[0], None if down is None else templates[1], additive=partial or no_yield)
             for suffix, side in zip(("", "_down"), sides, strict=False) if nonclosure else ():

@@ -1,17 +1,14 @@
-"""What a Reweighter needs from a classifier, be it a network or trees."""
+"""What is needed of a set of classifiers, be they networks or trees."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyhf_neural.aliases import Array, Json
-from pyhf_neural.events.sample import Chunk
-
-# Events at a time. More would push the calibration's terms out of the cache.
-BLOCK = 1024
+from pyhf_neural.aliases import Json
+from pyhf_neural.reweight.training_set import TrainingSet
 
 
 class Scores(NamedTuple):
@@ -31,6 +28,11 @@ class Labelled:
     label: Tensor
     weight: Tensor
 
+    @classmethod
+    def of(cls, data: TrainingSet) -> Self:
+        label, row = np.nonzero(data.weights)
+        return cls(*map(torch.from_numpy, (data.inputs[row], label == 1, data.weights[label, row])))
+
     @property
     def sizes(self) -> tuple[float, float]:
         return self.weight[~self.label].sum().item(), self.weight[self.label].sum().item()
@@ -43,36 +45,18 @@ class Labelled:
 
 
 class Learner(nn.Module):
-    """`forward` maps what `read` returns to Scores."""
+    """`forward` maps a Reader's inputs to Scores."""
 
     folds: int
     calibrated = True
 
-    @property
-    def expressions(self) -> list[str]:
-        raise NotImplementedError
-
-    def read(self, chunk: Chunk) -> Array:
-        raise NotImplementedError
-
-    def learn(self, data: Labelled, steps: int | None, seed: int) -> tuple[Scores, dict[str, list[float]]]:
-        """Train, and return the training events' scores and the learning curves."""
+    def learn(self, data: Labelled, steps: int | None, seed: int) -> dict[str, list[float]]:
+        """Train, and return the learning curves."""
         raise NotImplementedError
 
     def header(self) -> Json:
         """The constructor's arguments, for the model file."""
         raise NotImplementedError
-
-    def named_inputs(self, inputs: Array) -> dict[str, Array]:
-        """Each input by name, NaN where an event lacks it."""
-        raise NotImplementedError
-
-    def categories(self, inputs: Array) -> dict[str, Array]:
-        return {}
-
-    def outside(self, inputs: Array) -> Array:
-        """Which events lie beyond the training range."""
-        return np.zeros(len(inputs), dtype=bool)
 
 
 def own_column(table: Tensor, fold: Tensor) -> Tensor:

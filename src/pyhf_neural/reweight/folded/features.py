@@ -1,4 +1,4 @@
-"""What the networks see, computed from four-vectors alone. An undefined feature is NaN until it is scaled."""
+"""What the published network and that of version 1 see. An undefined feature is NaN until it is scaled."""
 
 from itertools import combinations
 from typing import NamedTuple
@@ -108,7 +108,8 @@ class RichFeatures(nn.Module):
         # Invariant masses are differences of large numbers, hence double precision.
         objects = objects.double()
         present = objects[..., 0] > 0
-        x, y = objects[..., 2].cos(), objects[..., 2].sin()
+        # onnxruntime 1.20 has these only in single precision.
+        x, y = objects[..., 2].float().cos().double(), objects[..., 2].float().sin().double()
         pt, x_, y_, mass = (_defined(present, field) for field in (objects[..., 0], x, y, objects[..., 3]))
         single = Bodies(pt, x_, y_, _defined(present & self.has_eta, objects[..., 1]), mass)
         own = torch.cat([torch.stack([*_own(single), single.eta, x_, y_], dim=-1), self._extras(objects)], dim=-1)

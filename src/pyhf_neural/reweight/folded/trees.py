@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from pyhf_neural.aliases import Array, Json
-from pyhf_neural.events.sample import Chunk
 from pyhf_neural.learning.training import across_cores
-from pyhf_neural.reweight.features import Scaler
-from pyhf_neural.reweight.learner import BLOCK, Labelled, Learner, Scores
+from pyhf_neural.reweight.folded.features import Scaler
+from pyhf_neural.reweight.folded.learner import Labelled, Learner, Scores
+from pyhf_neural.reweight.slots import ABSENT, EVENT_FOLDS
 
 TREES, DEPTH = 200, 5
 NODES = 2 ** (DEPTH + 1)
-MISSING = -99.0
+SIGNED = 0.01  # With a larger share of negative weights, the calibration also corrects each observable.
 
 
 def _boost(table: Array, label: Array, weight: Array, count: int, seed: int, left_out: int) -> Array:
@@ -37,7 +37,7 @@ def _boost(table: Array, label: Array, weight: Array, count: int, seed: int, lef
 
 
 class Trees(Learner):
-    folds = 4
+    folds = EVENT_FOLDS
 
     def __init__(self, observables: list[str], event: str | None, signed: bool = False) -> None:
         super().__init__()
@@ -48,17 +48,12 @@ class Trees(Learner):
     def header(self) -> Json:
         return {"observables": self.observables, "event": self.event, "signed": self.signed}
 
-    @property
-    def expressions(self) -> list[str]:
-        return [*self.observables, *filter(None, [self.event])]
-
-    def read(self, chunk: Chunk) -> Array:
-        table = np.column_stack([chunk.values(text, absent=MISSING) for text in self.observables]).astype(np.float32)
-        number = chunk.values(self.event) if self.event else table.view(np.uint32).sum(axis=1) % 1_000_003
-        return np.column_stack([number % self.folds, table]).astype(np.float32)
-
-    def named_inputs(self, inputs: Array) -> dict[str, Array]:
-        return dict(zip(self.observables, np.where(inputs == MISSING, np.nan, inputs).T[1:], strict=True))
+    def _with_fold(self, inputs: Tensor) -> Tensor:
+        """The fold, followed by the observables. Without an event number, the fold comes from their bits."""
+        if self.event:
+            return inputs.roll(1, dims=1)
+        bits = inputs.contiguous().view(torch.int32).long() % 2**32
+        return torch.cat([(bits.sum(1, keepdim=True) % 1_000_003 % self.folds).float(), inputs], dim=1)
 
     def _votes(self, table: Tensor) -> tuple[Tensor, Tensor]:
         fold, count = table[:, 0].long(), self.trees.shape[1]
@@ -69,16 +64,18 @@ class Trees(Learner):
             goes_left = table[:, 1:].gather(1, feature.long()[node]) <= threshold[node]
             node = root + torch.where(goes_left, left.long()[node], right.long()[node])
         votes = vote[node].sum(1, keepdim=True).float()
-        observables = torch.where(table == MISSING, torch.nan, table)[:, 1:]
+        observables = torch.where(table == ABSENT, torch.nan, table)[:, 1:]
         return votes, torch.cat([votes, observables], dim=1) if self.signed else votes
 
-    def forward(self, table: Tensor) -> Scores:
+    def forward(self, inputs: Tensor) -> Scores:
+        table = self._with_fold(inputs)
         votes, summary = self._votes(table)
         return Scores(votes.expand(-1, self.folds), table[:, 0].long(), self.scaler(summary))
 
-    def learn(self, data: Labelled, steps: int | None, seed: int) -> tuple[Scores, dict[str, list[float]]]:
-        self.signed = bool((data.weight < 0).float().mean() > 0.01)
-        job = partial(_boost, data.inputs.numpy(), data.label.numpy(), data.balanced.numpy(), steps or TREES, seed)
+    def learn(self, data: Labelled, steps: int | None, seed: int) -> dict[str, list[float]]:
+        table = self._with_fold(data.inputs)
+        self.signed = bool((data.weight < 0).float().mean() > SIGNED)
+        job = partial(_boost, table.numpy(), data.label.numpy(), data.balanced.numpy(), steps or TREES, seed)
         self.trees = torch.from_numpy(np.stack(across_cores(job, range(self.folds), label="Boosting")))
-        self.scaler = Scaler.learn(self._votes(data.inputs[:: 1 + len(data.inputs) // 20_000])[1])
-        return Scores(*map(torch.cat, zip(*across_cores(self, data.inputs.split(BLOCK)), strict=True))), {}
+        self.scaler = Scaler.learn(self._votes(table[:: 1 + len(table) // 20_000])[1])
+        return {}

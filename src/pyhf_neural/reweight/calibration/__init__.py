@@ -1,0 +1,1 @@
+"""From classifier scores to factors: the test for a difference, the fit, and its covariance."""

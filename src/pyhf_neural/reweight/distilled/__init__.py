@@ -1,0 +1,1 @@
+"""The default reweighter: an ensemble over folds, calibrated, and distilled into one small network."""

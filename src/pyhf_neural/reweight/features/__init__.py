@@ -1,0 +1,1 @@
+"""What the default reweighter and the statistical tests see of an event."""
