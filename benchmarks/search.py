@@ -8,7 +8,10 @@ from pathlib import Path
 import cabinetry
 import common
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pyhf
+import yaml
 from commands import measured
 from common import show
 from search_config import write_search
@@ -76,5 +79,34 @@ def scaling():
     show("By the size of the largest nominal sample", rows)
 
 
+def bins():
+    """One region with a staterror in each bin, and 50 systematics that change the shape."""
+    rows, rng = [], np.random.default_rng(0)
+    waves = {
+        f"s{i}": {"samples": "background", "up": {"factor": f"1 + 0.02 * sin({i + 1} * 3.1 * x)"}} for i in range(50)
+    }
+    for count in (1000, 10_000):
+        with tempfile.TemporaryDirectory() as name:
+            for sample, x in (
+                ("signal", rng.beta(30, 30, 50_000)),
+                ("background", rng.random(1_000_000)),
+                ("data", rng.random(200_000)),
+            ):
+                pq.write_table(pa.table({"x": x}), Path(name, f"{sample}.parquet"))
+            analysis = {
+                "regions": {"SR": {"observable": "x", "bins": {"start": 0, "stop": 1, "count": count}}},
+                "samples": {
+                    "signal": {"files": "signal.parquet", "scale": 0.01, "normfactor": "mu"},
+                    "background": {"files": "background.parquet", "scale": 0.2},
+                },
+            }
+            Path(name, "analysis.yml").write_text(
+                yaml.safe_dump(analysis | {"data": "data.parquet", "systematics": waves})
+            )
+            cost = measured("run analysis.yml -o out", name)
+        rows.append({"bins": count, "CPU s": cost.cpu, "peak GB": cost.memory})
+    show("A whole run", rows)
+
+
 if __name__ == "__main__":
-    common.main(__doc__, peer, scaling)
+    common.main(__doc__, peer, scaling, bins)

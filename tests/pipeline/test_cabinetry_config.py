@@ -127,7 +127,7 @@ def test_from_histograms(search, config, reweighter, samples):
     with pytest.raises(pn.UserError, match="give its files under 'samples'"):
         ours(search, listed)
     search.analysis["samples"] = {"W+jets light": {"files": "w.root", "scale": 0.1}}
-    search.analysis["regions"] = {"two jets": {"observable": "HT", "cut": "nJet == 2", "bins": [50, 120, 200, 400]}}
+    search.analysis["regions"] = {"two jets": {"observable": "HT", "cut": "nJet == 2"}}
     workspace = ours(search, listed)
     assert_same_model(workspace, from_ntuples)
     assert_learned(workspace, reweighter, samples)

@@ -3,16 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from pyhf_neural.aliases import Json
-from pyhf_neural.config.regions import Region
+from pyhf_neural.config.regions import SELECTION
 from pyhf_neural.errors import UserError, optional, reading, unknown
-
-# What an analysis file may add to a region that cabinetry fills from ntuples, without the two disagreeing.
-ADDED_TO_A_REGION = {"blind", "validation", "label", "unit", "log"}
 
 
 @contextmanager
@@ -45,7 +41,7 @@ def read_cabinetry(path: Path, folder: Path) -> Json:
 
 
 def from_ntuples(config: Json) -> bool:
-    return all("Variable" in region for region in config["Regions"])
+    return all("Variable" in each for each in config["Regions"]) and all("Tree" in each for each in config["Samples"])
 
 
 def templates_of(config: Json) -> list[tuple[Json, Json, Json, str | None]]:
@@ -55,21 +51,28 @@ def templates_of(config: Json) -> list[tuple[Json, Json, Json, str | None]]:
     return found
 
 
+def histogram_path(config: Json, *template: Any) -> str:
+    """The `file:name` of an input histogram."""
+    collector, general = optional("cabinetry", "cabinetry").templates.collector, config["General"]
+    return collector._histo_path(general["InputPath"], general.get("VariationPath", ""), *template)
+
+
+def ntuple_paths(config: Json, *template: Any) -> list[Path]:
+    return optional("cabinetry", "cabinetry").templates.builder._ntuple_paths(config["General"]["InputPath"], *template)
+
+
 def input_files(config: Json) -> list[Path]:
     """Every file or pattern that cabinetry will read."""
-    templates, general = optional("cabinetry", "cabinetry").templates, config["General"]
     if from_ntuples(config):
-        paths = [p for t in templates_of(config) for p in templates.builder._ntuple_paths(general["InputPath"], *t)]
+        paths = [path for template in templates_of(config) for path in ntuple_paths(config, *template)]
     else:
-        where = general["InputPath"], general.get("VariationPath", "")
-        paths = [Path(templates.collector._histo_path(*where, *t).rpartition(":")[0]) for t in templates_of(config)]
+        paths = [Path(histogram_path(config, *template).rpartition(":")[0]) for template in templates_of(config)]
     return list(dict.fromkeys(paths))
 
 
 def _source(config: Json, sample: Json, regions: list[Json]) -> Json | None:
     """A sample's events, or None if each region reads other files, which no single source can stand for."""
-    paths = optional("cabinetry", "cabinetry").templates.builder._ntuple_paths
-    files = {tuple(paths(config["General"]["InputPath"], region, sample, {}, None)) for region in regions}
+    files = {tuple(ntuple_paths(config, region, sample, {}, None)) for region in regions}
     if len(files) != 1:
         return None
     # cabinetry never falls back on a branch called `weight`, or on a layout's.
@@ -77,40 +80,51 @@ def _source(config: Json, sample: Json, regions: list[Json]) -> Json | None:
     return source | ({"cut": sample["Filter"]} if "Filter" in sample else {})
 
 
+def _region(config: Json, region: Json) -> Json:
+    """Where cabinetry reads histograms, the bins are those of the data's."""
+    found = {"observable": region.get("Variable"), "bins": region.get("Binning"), "cut": region.get("Filter")}
+    if not from_ntuples(config):
+        data = next(sample for sample in config["Samples"] if sample.get("Data"))
+        reader = optional("cabinetry.contrib.histogram_reader", "cabinetry")
+        found["bins"] = reader.with_uproot(histogram_path(config, region, data, {}, None)).axes[0].edges.tolist()
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _samples(config: Json, own: Json) -> Json:
+    """The keys `samples` and `data`. A sample whose events are unknown is left out."""
+    contains, found = optional("cabinetry", "cabinetry").configuration.region_contains_sample, Json(samples={})
+    for sample in config["Samples"]:
+        inside, added = [each for each in config["Regions"] if contains(each, sample)], own.get(sample["Name"], {})
+        source = _source(config, sample, inside) if from_ntuples(config) else None
+        if sample.get("Data"):
+            found |= {"data": source} if source else {}
+        elif source or added:
+            where = {"regions": [each["Name"] for each in inside], "region_cuts": "Filter" not in sample}
+            found["samples"][sample["Name"]] = (source or {}) | where | added
+    return found
+
+
+def _own_entries(content: Json, key: str, config: Json, path: Path) -> Json:
+    """What the analysis file adds to cabinetry's regions or samples."""
+    entries, known = content.get(key) or {}, [each["Name"] for each in config[key.capitalize()]]
+    if not isinstance(entries, dict):
+        raise UserError(f"'{key}' must list its entries by name.")
+    for name in (name for name in entries if name not in known):
+        raise unknown(key[:-1], name, known, str(path))
+    return {name: each if isinstance(each, dict) else {"files": each} for name, each in entries.items()}
+
+
 def with_cabinetry(content: Json, folder: Path) -> Json:
     """An analysis file's content, with what its cabinetry config says filled in. Its own keys come on top."""
     path = folder / Path(str(content["cabinetry"])).expanduser()
     config = read_cabinetry(path, folder)
-    ntuples, own = from_ntuples(config), {key: content.get(key) or {} for key in ("regions", "samples")}
-    if not all(isinstance(each, dict) for each in own.values()):
-        raise UserError("'regions' and 'samples' must list their entries by name.")
-    for (key, entries), name in ((item, name) for item in own.items() for name in item[1]):
-        if name not in (known := [each["Name"] for each in config[key.capitalize()]]):
-            raise unknown(key[:-1], name, known, str(path))
-        entries[name] = entries[name] if isinstance(entries[name], dict) else {"files": entries[name]}
-    if ntuples and ({"luminosity", "eras", "data"} & content.keys()):
+    own_regions, own_samples = (_own_entries(content, key, config, path) for key in ("regions", "samples"))
+    if from_ntuples(config) and {"luminosity", "eras", "data"} & content.keys():
         raise UserError("cabinetry's config has the data, and its weights hold the luminosity: remove yours.")
-
-    regions = {
-        region["Name"]: {"observable": region["Variable"], "bins": region.get("Binning"), "cut": region.get("Filter")}
-        if ntuples
-        else {}
-        for region in config["Regions"]
-    }
-    for name, key in product(own["regions"] if ntuples else (), set(Region.model_fields) - ADDED_TO_A_REGION):
-        if key in own["regions"][name]:
-            raise UserError(f"Region '{name}' takes its '{key}' from {path}: set it there.")
-    filled: Json = {"regions": {name: each | own["regions"].get(name, {}) for name, each in regions.items()}}
-    filled["samples"] = {}
-    with calling_cabinetry(path) as cabinetry:
-        for sample in config["Samples"]:
-            inside = [
-                each for each in config["Regions"] if cabinetry.configuration.region_contains_sample(each, sample)
-            ]
-            source, added = _source(config, sample, inside) if ntuples else None, own["samples"].get(sample["Name"], {})
-            if sample.get("Data"):
-                filled |= {"data": source} if source else {}
-            elif source or added:
-                where = {"regions": [each["Name"] for each in inside], "region_cuts": "Filter" not in sample}
-                filled["samples"][sample["Name"]] = (source or {}) | where | added
-    return content | filled
+    with calling_cabinetry(path):
+        regions = {region["Name"]: _region(config, region) for region in config["Regions"]}
+        samples = _samples(config, own_samples)
+    for name, own in own_regions.items():
+        if fixed := own.keys() & (SELECTION if from_ntuples(config) else regions[name].keys()):
+            raise UserError(f"Region '{name}' takes its '{min(fixed)}' from {path}: remove it here.")
+    return content | samples | {"regions": {name: each | own_regions.get(name, {}) for name, each in regions.items()}}

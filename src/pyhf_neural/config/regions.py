@@ -8,6 +8,8 @@ from pyhf_neural.aliases import Json
 from pyhf_neural.config.base import Settings
 from pyhf_neural.config.binning import Edges
 
+SELECTION = {"observable", "bins", "cut", "overflow", "underflow"}
+
 
 class Region(Settings):
     """A histogram of selected events, which becomes a channel of the workspace."""
@@ -43,4 +45,4 @@ class Region(Settings):
     @property
     def selection(self) -> Json:
         """The settings that decide which bin an event is in."""
-        return self.model_dump(include={"observable", "bins", "cut", "overflow", "underflow"})
+        return self.model_dump(include=SELECTION)

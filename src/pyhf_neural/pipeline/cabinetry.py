@@ -12,7 +12,15 @@ import uproot
 
 from pyhf_neural.aliases import Json
 from pyhf_neural.config.analysis import Analysis
-from pyhf_neural.config.cabinetry import calling_cabinetry, from_ntuples, input_files, read_cabinetry, templates_of
+from pyhf_neural.config.cabinetry import (
+    calling_cabinetry,
+    from_ntuples,
+    histogram_path,
+    input_files,
+    ntuple_paths,
+    read_cabinetry,
+    templates_of,
+)
 from pyhf_neural.errors import UserError, about, optional, reading
 from pyhf_neural.pipeline import inputs
 from pyhf_neural.pipeline.steps import Steps
@@ -41,15 +49,14 @@ def check_names(config: Json) -> None:
 
 def _try_template(config: Json, *template: Any) -> None:
     """Read the first entries as cabinetry will, with uproot's own expressions."""
-    templates, general = optional("cabinetry", "cabinetry").templates, config["General"]
     if not from_ntuples(config):
-        path = templates.collector._histo_path(general["InputPath"], general.get("VariationPath", ""), *template)
+        path = histogram_path(config, *template)
         with reading(path), uproot.open(path):
             return
-    rules = templates.builder
+    rules = optional("cabinetry", "cabinetry").templates.builder
     # A weight may be a plain number, which uproot takes only as part of an expression.
     texts = [rules._variable(*template), f"({rules._variable(*template)}) * ({rules._weight(*template) or 1})"]
-    for path in inputs.files_of(rules._ntuple_paths(general["InputPath"], *template)):
+    for path in inputs.files_of(ntuple_paths(config, *template)):
         with reading(path), uproot.open({path: rules._position_in_file(*template[1:])}) as tree:
             tree.arrays(texts, cut=rules._filter(*template), entry_stop=1)
 

@@ -77,7 +77,8 @@ def _blind_unfolding(analysis: Analysis) -> None:
     if analysis.unfolding and analysis.unfolding.data:
         for name, region in inputs.blind_regions(analysis).items():
             unblinded = analysis.model_copy(update={"regions": {}})
-            if inputs.observed(unblinded, analysis.unfolding.data).has(inputs.binning(region).expressions):
+            wanted = inputs.binning(region).expressions if region.observable else []
+            if inputs.observed(unblinded, analysis.unfolding.data).has(wanted):
                 raise UserError(
                     f"The data to unfold may hold events of region '{name}', which is blind. "
                     "If they don't, unfold them with an analysis file of their own."
