@@ -104,7 +104,7 @@ def commands():
             f"`{usage}`",
             inspect.cleandoc(command.help),
         ]
-        options = [record for each in command.params if (record := each.get_help_record(context))]
+        options = [each.get_help_record(context) for each in command.params if isinstance(each, click.Option)]
         rows = [f"| `{_cell(names)}` | {_cell(text)} |" for names, text in options if (names, text) not in explained]
         lines += ["\n".join(["| Option | Meaning |", "|---|---|", *rows])] * bool(rows)
         if again := [f"`{re.search('--[a-z-]+', names)[0]}`" for names, text in options if (names, text) in explained]:

@@ -99,7 +99,8 @@ def test_decorrelation_band_and_two_sides(folder, rerun):
     options = "steps: 40, per_region: true, band: true, categories: {plus: eta > 0, minus: eta <= 0}"
     rerun(
         REWEIGHTING.replace("steps: 40", options)
-        + f"  other: {{sample: signal, model: {MODEL}, down: {{alternative: data.root}}, steps: 10}}\n"
+        + f"  other: {{sample: signal, model: {MODEL}, steps: 10,"
+        + " down: {alternative: {files: data.root, scale: 0.2}}}\n"
     )
     workspace = pn.load_workspace(folder / "out/workspace.json")
     assert {"generator_plus_two", "generator_minus_three", "generator_plus_band_0", "other"} <= dict(

@@ -20,7 +20,7 @@ from pyhf_neural.config.yamlfile import read_yaml
 from pyhf_neural.errors import UserError, about, unknown
 
 ORDINARY_KEYS = {"up", "envelope", "replicas", "hessian", "samples"}
-FOR_REGIONS = {"regions", "effect", "per_region", "categories", "prune", "band", "replace"}
+FOR_REGIONS = {"regions", "effect", "per_region", "categories", "prune", "band", "replace", "control"}
 LEARNED_KEYS = {"alternative", "alternatives", "model", "control"}
 
 
@@ -119,7 +119,13 @@ class Analysis(Settings):
 
     @property
     def learned(self) -> dict[str, LearnedSystematic]:
-        return {name: each for name, each in self.systematics.items() if isinstance(each, LearnedSystematic)}
+        """With an entry for each of a systematic's `alternatives`."""
+        return dict(self._learned_entries())
+
+    def _learned_entries(self) -> Iterator[tuple[str, LearnedSystematic]]:
+        for name, systematic in self.systematics.items():
+            if isinstance(systematic, LearnedSystematic):
+                yield from systematic.entries(name).items()
 
     @property
     def ordinary(self) -> dict[str, OrdinarySystematic]:
@@ -159,9 +165,10 @@ class Analysis(Settings):
     def _clashes(self) -> Iterator[str]:
         for name in self.samples.keys() & self.predictions.keys():
             yield f"'{name}' names both a sample and a prediction"
-        for group in (self.samples, self.systematics, self.regions):
+        systematics = [*self.ordinary, *(name for name, _ in self._learned_entries())]
+        for group in (list(self.samples), systematics, list(self.regions)):
             if len({name.casefold() for name in group}) < len(group):
-                yield f"some of {', '.join(group)} differ only in case, and would share a file on some systems"
+                yield f"some of {', '.join(group)} are the same but for case, and would share a file on some systems"
         if self.regions and not self.workspace and all(region.validation for region in self.regions.values()):
             yield "every region is a validation region, so there is nothing to fit"
         points = {name: sample.point for name, sample in self.samples.items() if sample.point}
@@ -184,10 +191,10 @@ class Analysis(Settings):
             own = any(sample.normfactor or sample.normsys for sample in self.samples.values())
             if own or self.luminosity_uncertainty or self.poi or self.normfactors:
                 yield "your own workspace sets poi, normfactor, normsys and the luminosity's uncertainty: remove them"
-            if self.workspace and self.data and not any(getattr(s, "control", None) for s in self.learned.values()):
+            if self.workspace and self.data and not any(each.control for each in self.learned.values()):
                 yield "your own workspace holds the data: remove 'data'"
         for name, systematic in self.learned.items():
-            has_objects = self.objects or self.layout or getattr(systematic, "objects", None)
+            has_objects = self.objects or self.layout or systematic.objects
             trained = all(side.model for side in systematic.sides.values())
             if systematic.method == "dsnn" and not (has_objects or trained or systematic.observables):
                 yield f"systematic '{name}' needs 'objects' or 'layout', to say where the four-vectors are"

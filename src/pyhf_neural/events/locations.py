@@ -58,7 +58,7 @@ def locate(patterns: Iterable[PathLike]) -> list[tuple[Location, str | None]]:
     return located
 
 
-def expand(patterns: Iterable[PathLike]) -> list[Any]:
+def expand(patterns: Iterable[PathLike]) -> list[Location]:
     """The distinct files that some names, patterns or URLs stand for."""
     return list(dict.fromkeys(location for location, _ in locate(patterns)))
 

@@ -208,8 +208,6 @@ class Sample:
                 fields["cuts"] = _cuts(value)
             elif name == "scale":
                 other.scale = _finite(value)
-            elif name == "factor":
-                other = other.times(value) if value else other._each(lambda _: {"factors": ()})
             else:
                 raise unknown("setting", name, ["weight", "cut", "scale"])
         return other._each(lambda _: fields)

@@ -11,22 +11,7 @@ import pyarrow as pa
 
 from pyhf_neural.errors import UserError, reading
 from pyhf_neural.events.expressions.names import without_colons
-from pyhf_neural.events.locations import Location, expand, fingerprint, is_url
-
-__all__ = [
-    "CHUNK",
-    "Arrays",
-    "Columns",
-    "Piece",
-    "Source",
-    "WithFriends",
-    "column_name",
-    "expand",
-    "fingerprint",
-    "flatten",
-    "in_chunks",
-    "is_url",
-]
+from pyhf_neural.events.locations import Location
 
 #: Entries in memory at a time: enough to hide Python's overhead, and few enough to stay near the processor's cache.
 CHUNK = 100_000

@@ -16,7 +16,7 @@ samples:
   Wjets: {files: data/sherpa.root}
   ttbar: {files: data/ttbar.root, normsys: {ttbar_xsec: [0.94, 1.06]}}
 systematics:
-  Wjets_generator: {sample: Wjets, alternative: data/pythia.root, observables: [pTV, dRJJ]}
+  Wjets_generator: {sample: Wjets, alternative: data/pythia.root, closure: [pTV, dRJJ]}
 
 # (b) The jet pT spectrum of W+jets with a 300 GeV Z', neither of which the unfolder is trained on.
 # The pseudo-data hold 5000 W+jets jets and 400 Z' jets, so mu_Zprime is 1 within its uncertainty.

@@ -36,7 +36,10 @@ def cabinetry_router(config: Json, reweighters: Mapping[str, "Reweighter"], rout
         for path in rules._ntuple_paths(config["General"]["InputPath"], *nominal):
             for file in Sample(path, tree=tree).paths:
                 if (key := (systematic["Name"], str(file), tree)) not in factors:
-                    factors[key] = reweighter.yield_ratio * reweighter(Sample(file, tree=tree))
+                    varied = reweighter.reweighted(Sample(file, tree=tree, weight="1"))
+                    factors[key] = np.concatenate(
+                        [[], *varied.map(lambda chunk: chunk.weight, [], label="Reweighting")]
+                    )
                 with uproot.open(file) as opened:
                     values, weight, passes = (_column(opened[tree], text) for text in texts)
                 index, weight = bin_index(binning.axis.edges, values), weight * (passes != 0)

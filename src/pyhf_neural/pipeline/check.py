@@ -89,7 +89,7 @@ def training_checks(analysis: Analysis) -> Iterator[Check]:
     """What would otherwise fail only after a network has been trained."""
     yield "", partial(_blind_unfolding, analysis)
     for module in (learned, unfolder, unfolding):
-        yield from getattr(module, "checks", lambda _: ())(analysis)
+        yield from module.checks(analysis)
 
 
 def refuse(found: list[str]) -> None:

@@ -51,7 +51,9 @@ class Likelihood:
             # The sides' own settings are in their histograms.
             depends += [[name, each.model_dump(exclude={"up", "down"})] for name, each in analysis.ordinary.items()]
         for name, systematic in self.systematics.items():
-            choices = systematic.model_dump(exclude={"alternative", "model", "down", "observables"})
+            choices = systematic.model_dump(
+                exclude={"alternative", "model", "down", "nominal", "observables", "closure"}
+            )
             depends.append([name, choices, [[side.model, side.variations] for side in self.learned[name]]])
         if config and self.spectrum:
             depends += predictions.depends(analysis, config)
