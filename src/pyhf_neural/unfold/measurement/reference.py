@@ -55,7 +55,7 @@ class Thinned:
         typical = np.bincount(simulation.event, abs(weights))[simulation.event] / sizes[simulation.event]
         wanted = max(FEWEST_ROWS, ROWS_PER_DATA_ROW * data_rows)
         floor = ROWS_PER_PROCESS / np.bincount(simulation.process)[simulation.process]
-        chance = np.minimum(np.maximum(wanted * typical / typical.sum(), floor), 1)
+        chance = np.minimum(np.maximum(wanted * typical / typical.sum(), floor), 1) * (simulation.weight != 0)
         rows = np.flatnonzero(np.random.default_rng(seed).random(len(sizes))[simulation.event] < chance)
         table = simulation[rows]
         return cls(replace(table, event=group_events(table.event)[1]), rows, 1 / chance[rows])

@@ -17,6 +17,8 @@ DEGREES = {1: (1, 2, 4, 7), 2: (1, 2, 4)}
 # coefficient of a smooth shape must gain, which is about Akaike's 2: where both explain the data, it is cheaper.
 PEAK_COST, SMOOTH_COST = 12.0, 2.5
 MOST_PEAKS = 8
+# A lone peak of five standard deviations is preferred to smooth shapes unless they fit better by this much.
+CLEAR, CLEAR_BONUS = 25.0, 18.0
 # A peak that the other shapes make, but for this share of its square, has no size of its own.
 DISTINCT = 0.01
 # A reco cell takes part in the search if the data or the simulation expect this many entries in it.
@@ -89,7 +91,7 @@ def narrow_structure(weighted: Weighted, data: Tally) -> Array:
             # Fakes from cells without truth are not in `smearing`.
             smooth = np.column_stack([smooth, expected - smearing @ truth])
             fits.append(_peaks(scale * observed, scale[:, None] * smooth, scale[:, None] * smearing))
-        spread = min(fits, key=lambda fit: fit[0])[1] if fits else 0
+        spread = min(fits, key=lambda fit: fit[0])[1] if fits else np.zeros(fine)
         missed = response.marginal - response.membership
         parts.append((missed * spread) @ missed.T)
     return linalg.block_diag(*parts)
@@ -117,7 +119,7 @@ def _polynomials(cells: Cells, degree: int) -> Array:
 
 def _peaks(observed: Array, smooth: Array, peaks: Array) -> tuple[float, Array]:
     """Matching pursuit, on columns in units of the noise. Returns the fit's cost, and a^2 p_f summed over peaks."""
-    sizes, found = np.linalg.norm(smooth, axis=0), list[int]()
+    sizes, found, first_gain = np.linalg.norm(smooth, axis=0), list[int](), 0.0
     smooth, lengths = smooth[:, sizes > 0] / sizes[sizes > 0], np.linalg.norm(peaks, axis=0)
     shapes = peaks / np.where(lengths > 0, lengths, np.inf)
     while True:
@@ -127,9 +129,11 @@ def _peaks(observed: Array, smooth: Array, peaks: Array) -> tuple[float, Array]:
         gains = np.divide((left @ candidates) ** 2, squares, out=np.zeros(len(squares)), where=squares > DISTINCT)
         if gains.max(initial=0) < PEAK_COST or len(found) == MOST_PEAKS:
             break
-        found.append(int(gains.argmax()))
+        found, first_gain = [*found, int(gains.argmax())], first_gain or gains.max()
     cost = left @ left + PEAK_COST * len(found) + SMOOTH_COST * (known.shape[1] - len(found))
+    # A clear bump that one peak explains counts as a peak, even if a wavy smooth shape explains it as well.
+    cost -= CLEAR_BONUS * (len(found) == 1 and first_gain > CLEAR)
     fitted = np.linalg.lstsq(np.column_stack([shapes[:, found], smooth]), observed, rcond=DISTINCT / 10)[0]
-    # Cells whose reco shapes overlap by 85% are half as likely.
-    alike = (shapes[:, found].T @ shapes) ** 4
+    # Cells whose reco shapes overlap by 96% are half as likely.
+    alike = (shapes[:, found].T @ shapes) ** 16
     return cost, (fitted[: len(found)] / lengths[found]) ** 2 @ (alike / alike.sum(axis=1, keepdims=True))

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import chdtrc, ndtr
-from scipy.stats import ncx2
+from scipy.special import chdtrc, chndtr, ndtr
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.covariance import correlation
@@ -147,7 +146,7 @@ class Validation:
     def reco_match(self) -> float:
         """The prior's own fit compares many reco distributions at once, and must describe them."""
         prior = self.setup.prior
-        return float(ncx2.sf(prior.chi2, prior.ndf, TOLERATED_MISFIT / noise(prior, prior.weights)))
+        return float(1 - chndtr(prior.chi2, prior.ndf, TOLERATED_MISFIT / noise(prior, prior.weights)))
 
     def bottom_line(self) -> float | None:
         """Unfolding adds no information, so it must not exclude a model more strongly than the reco events do.
