@@ -14,7 +14,7 @@ from pyhf_neural.errors import UserError, about
 from pyhf_neural.events.sides import side_of
 from pyhf_neural.pipeline import inputs
 from pyhf_neural.pipeline.grid import fit_grid
-from pyhf_neural.pipeline.learned import Learned, load
+from pyhf_neural.pipeline.learned import Learned
 from pyhf_neural.pipeline.steps import Steps
 from pyhf_neural.results import folding
 from pyhf_neural.results.grid import PredictionGrid
@@ -62,7 +62,7 @@ def _summed(analysis: Analysis, config: Unfolding, learned: dict[str, list[Learn
     """The predictions that add up, with their learned systematics."""
     found = {name: _prediction(analysis, name, source) for name, source in config.predictions.items()}
     for name, key, parameter in _learned_parameters(analysis, config):
-        up, *down = (load(side.model).reweighted(found[name].truth) for side in learned[key])
+        up, *down = (side.reweighter().reweighted(found[name].truth) for side in learned[key])
         found[name] = replace(found[name], variations={**found[name].variations, parameter: (*down, up)})
     return found
 
@@ -173,7 +173,11 @@ def compare(
 ) -> None:
     """Write the comparisons, and each grid's interval and patchset."""
     models = [
-        [parameter, [side.model for side in learned[key]]]
+        [
+            parameter,
+            analysis.learned[key].model_dump(include={"truth", "extrapolate"}),
+            [side.model for side in learned[key]],
+        ]
         for _, key, parameter in _learned_parameters(analysis, config)
     ]
     common, arguments = [spectrum, models, depends(analysis, config)], (analysis, config, spectrum, learned)
