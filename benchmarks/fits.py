@@ -8,7 +8,7 @@ import tarfile
 import tempfile
 import time
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import common
@@ -20,7 +20,7 @@ import pyhf_neural as pn
 from pyhf_neural.workspace.files import read_workspace
 
 PUBLISHED = ("agc_ttbar", "atlas_ttz_3l", "RegionA/patch.sbottom_1300_205_60.json")
-# Stock pyhf's results take a quarter of an hour, and are kept here. Delete the file to make them again.
+# Stock pyhf's results take some minutes, and are kept here. Delete the file to make them again.
 REFERENCES = common.HERE.parent / "out/fit_references.json"
 
 
@@ -148,46 +148,77 @@ def minima():
     show("Our twice_nll less MINUIT's on pyhf's likelihood", [row])
 
 
-def _with_minuit(name, work):
-    """pyhf's jax backend gives MINUIT exact gradients, without which these fits take hours."""
-    pyhf.set_backend("jax", pyhf.optimize.minuit_optimizer(tolerance=1e-3, strategy=1))
-    try:
-        return work(*stock(published(name)))
-    finally:
-        pyhf.set_backend("numpy", "scipy")
+@cache
+def _compiled(model):
+    import jax
+
+    def twice_nll(x, data):
+        return pyhf.infer.mle.twice_nll(x, data, model)[0]
+
+    return jax.jit(twice_nll), jax.jit(jax.grad(twice_nll))
 
 
-def _stock_limits(data, model, limits):
-    """Each limit, from the line through pyhf's log(CLs) at 1% to either side of ours."""
-    bounds, found = model.config.suggested_bounds(), []
-    bounds[model.config.poi_index] = (0, 10 * max(limits))
-    init = np.clip(model.config.suggested_init(), *np.transpose(bounds)).tolist()
-    for column, limit in enumerate(limits):
-        values = limit * np.array([1.01, 0.99] if column else [1.001, 0.999])
+def _minuit(data, model, bounds, fix=None, start=None):
+    """MINUIT's parameters and twice_nll, on pyhf's likelihood and its gradient by jax."""
+    from iminuit import Minuit
+
+    (value, gradient), data = _compiled(model), np.array(data)
+    start, fixed = np.array(model.config.suggested_init() if start is None else start), model.config.suggested_fixed()
+    if fix:
+        start[fix[0]], fixed[fix[0]] = fix[1], True
+    start = np.clip(start, *np.transpose(bounds))
+    # pyhf's own optimizer always adds HESSE, which only a small model can afford.
+    if len(start) < 50:
         try:
-            tests = [pyhf.infer.hypotest(mu, data, model, init, bounds, return_expected_set=True) for mu in values]
-        except pyhf.exceptions.FailedMinimization:
-            found.append(np.nan)
-            continue
-        logs = np.log([float([observed, *expected][column]) for observed, expected in tests])
-        found.append(values[0] + (np.log(0.05) - logs[0]) * np.diff(values)[0] / np.diff(logs)[0])
+            x, lowest = pyhf.infer.mle.fit(data, model, start.tolist(), bounds, fixed, return_fitted_val=True)
+            return np.array(x), float(lowest)
+        except pyhf.exceptions.FailedMinimization as error:
+            start = np.array(error.result.x)
+    minuit = Minuit(lambda x: float(value(x, data)), start, grad=lambda x: np.array(gradient(x, data)))
+    minuit.limits, minuit.fixed, minuit.strategy, minuit.tol = bounds, fixed, 0, 1e-5
+    minuit.migrad(iterate=1).migrad(iterate=1)
+    return np.array(minuit.values), minuit.fval
+
+
+def _stock_cls(data, model, limits):
+    """pyhf's CLs at each of our limits: the observed one, and then each band's."""
+    poi, bounds, found = model.config.poi_index, model.config.suggested_bounds(), []
+    bounds[poi] = (0, 10 * max(limits))
+    asimov = model.expected_data(_minuit(data, model, bounds, (poi, 0))[0])
+    lowest, lowest_asimov = _minuit(data, model, bounds)[1], _minuit(asimov, model, bounds, (poi, 0))[1]
+    calculator = pyhf.infer.calculators.AsymptoticCalculator(data, model)
+    for column, mu in enumerate(limits):
+        calculator.sqrtqmuA_v = a = np.sqrt(_minuit(asimov, model, bounds, (poi, mu))[1] - lowest_asimov)
+        distributions = calculator.distributions(mu)
+        if column:
+            found.append(float(calculator.expected_pvalues(*distributions)[2][column - 1]))
+        else:
+            q = _minuit(data, model, bounds, (poi, mu))[1] - lowest
+            t = np.sqrt(q) - a if q <= a * a else (q - a * a) / (2 * a)
+            found.append(float(calculator.pvalues(t, *distributions)[2]))
     return found
 
 
 def _stock_impacts(data, model, rows):
-    best, config, shifts = pyhf.infer.mle.fit(data, model), model.config, []
+    bounds, poi, shifts = model.config.suggested_bounds(), model.config.poi_index, []
+    best = _minuit(data, model, bounds)[0]
     for row in rows:
-        index, fixed = config.par_names.index(row["parameter"]), config.suggested_fixed()
-        fixed[index] = True
+        index = model.config.par_names.index(row["parameter"])
         for step in (-row["uncertainty"], row["uncertainty"]):
-            start = np.array(best)
-            start[index] = np.clip(start[index] + step, *config.suggested_bounds()[index])
-            found = pyhf.infer.mle.fit(data, model, start.tolist(), None, fixed)
-            shifts.append(float(found[config.poi_index] - best[config.poi_index]))
+            shifts.append(_minuit(data, model, bounds, (index, best[index] + step), best)[0][poi] - best[poi])
     return shifts
 
 
-def agreement(ranked=6):
+def _stock_results(name, limits, rows):
+    """pyhf's jax backend gives MINUIT exact gradients, without which these fits take hours."""
+    pyhf.set_backend("jax", pyhf.optimize.minuit_optimizer(tolerance=1e-4, strategy=0, maxiter=3000))
+    data, model = stock(published(name))
+    results = limits, _stock_cls(data, model, limits), _stock_impacts(data, model, rows)
+    pyhf.set_backend("numpy", "scipy")
+    return results
+
+
+def agreement(ranked=10):
     """Limits with their bands, and the largest post-fit impacts, against stock pyhf with MINUIT."""
     rows = []
     # Unlike the first sbottom patch, the second has a best fit above 0, so that its impacts don't vanish.
@@ -195,14 +226,13 @@ def agreement(ranked=6):
         ours = pn.Inference(published(name))
         limit, top, sigma = ours.limit(), ours.ranking().rows[:ranked], ours.fit()[ours.poi].uncertainty
         limits, shifts = [limit.observed, *limit.expected], np.ravel([row["postfit"] for row in top])
-
-        def work(data, model, limits=limits, top=top):
-            return _stock_limits(data, model, limits), _stock_impacts(data, model, top)
-
-        their_limits, their_shifts = _kept(name, lambda name=name, work=work: _with_minuit(name, work))
-        errors = 100 * abs(np.array(their_limits) / limits - 1)
-        row = {"workspace": name, "observed limit, %": errors[0], "expected limits, %": np.fmax.reduce(errors[1:])}
-        row["limits where MINUIT fails"] = int(np.isnan(errors).sum())
+        tested, their_cls, their_shifts = _kept(name, partial(_stock_results, name, limits, top))
+        errors = []
+        for column, (mu, theirs) in enumerate(zip(tested, their_cls, strict=True)):
+            # Our slope turns a difference in CLs into one in the limit.
+            near, far = ([(each := ours.cls(x)).observed, *each.expected][column] for x in (mu, 1.0001 * mu))
+            errors.append(100 * abs(mu / limits[column] * (1 + 1e-4 * np.log(0.05 / theirs) / np.log(far / near)) - 1))
+        row = {"workspace": name, "observed limit, %": errors[0], "expected limits, %": max(errors[1:])}
         rows.append(row | {"impacts, % of sigma": 100 * abs(their_shifts - shifts).max() / sigma})
     show("Largest differences from stock pyhf with MINUIT", rows)
 

@@ -7,6 +7,7 @@ import pyhf
 import pytest
 import toys
 from fitting.examples import counting, deviance, modifier, normsys, sample, workspace
+from helpers import ROOT
 from pytest import approx  # noqa: PT013
 from scipy.stats import chi2
 
@@ -121,3 +122,9 @@ def test_asimov_data_are_fitted_as_they_are():
     assert limit.scan["observed"] is None
     channel = inference.yields().channels["SR"]
     assert (channel["data"], channel["asimov"]) == (None, [130])
+
+
+def test_the_marks_of_version_2_are_read():
+    path = ROOT / "tests/fixtures/v2/marked_workspace.json"
+    assert pn.made_up(pn.load_workspace(path)) == {"CR": "asimov", "SR": "blind"}
+    assert (pn.fit(path).kind, pn.fit(path)["norm"].value) == ("expected", approx(1.2))

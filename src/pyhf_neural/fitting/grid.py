@@ -66,13 +66,15 @@ class _Background:
 
 
 def _points(signals: Any, spec: Json, labels: Sequence[str]) -> tuple[list[str], list[SignalPoint]]:
-    sources, points = [signals] if files.is_file(signals) or isinstance(signals, dict) else list(signals), []
-    for source in sources:
+    points: list[SignalPoint] = []
+    for source in files.listed(signals):
         if isinstance(source, SignalPoint):
             points.append(source)
         elif isinstance(found := files.content(source), dict):
-            labels, more = files.signal_points(found, spec, source)
-            points += more
+            own, more = files.signal_points(found, spec, source)
+            if points and own != list(labels):
+                raise UserError(f"One patchset has the labels {own}, and other signals have {list(labels)}.")
+            labels, points = own, points + more
         else:
             name = Path(source).name.removesuffix(".gz").removesuffix(".json") if files.is_file(source) else len(points)
             points.append(SignalPoint(str(name), [], found))
@@ -137,7 +139,7 @@ def limits(
     """
     spec = files.read_workspace(workspace)
     labels, points = _points(signals, spec, labels)
-    background = _Background(spec, list(map(files.content, patches)), measurement, blind, validation)
+    background = _Background(spec, list(map(files.content, files.listed(patches))), measurement, blind, validation)
     tasks = [points[start : start + SIGNALS_PER_TASK] for start in range(0, len(points), SIGNALS_PER_TASK)]
     work = partial(background.rows, probability(confidence), toys, seed)
     rows = [row for task in parallel_map(work, tasks, label="Limits") for row in task]

@@ -5,7 +5,7 @@ With the wide parameters first and the per-bin ones after them, the Hessian is
     H = [[A, B'], [B, D]]
 
 and D is block-diagonal. Eliminating the per-bin parameters leaves the Schur complement S = A - B' E, with E = D^-1 B.
-Then H^-1 = U S^-1 U' + diag(0, D^-1), with U = [1, -E']' (Nocedal and Wright, Numerical Optimization, section 16.2).
+Then H^-1 = U S^-1 U' + diag(0, D^-1), with U = [1, -E']' (Nocedal and Wright, Numerical Optimization).
 """
 
 from dataclasses import dataclass

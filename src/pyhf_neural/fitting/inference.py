@@ -159,6 +159,8 @@ class Inference:
 
         The other options are those of `intervals`.
         """
+        if points < 2:
+            raise UserError(f"A scan needs at least 2 points, not {points}.")
         name = parameter or self._free_poi()[1]
         (row,) = profiles.intervals(self._best, [name], probability(confidence), statistical)
         values, rise = profiles.curve(self._best, name, row["interval"], points)

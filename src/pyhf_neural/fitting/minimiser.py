@@ -100,7 +100,7 @@ def _in_stages(
     Two things make Newton's steps jam. Bins with very many events make a valley narrow, which is slow where it curves,
     so they first count for less. And the term -2 n log(mean) of a nearly empty bin is a thin wall, so that bin first
     gets more events. With n raised to t in k bins, the deviance is at most 2 k t above its minimum (the barrier
-    method: Boyd and Vandenberghe, Convex Optimization, section 11.2). In the first stage, bins count for at `most`
+    method: Boyd and Vandenberghe, Convex Optimization). In the first stage, bins count for at `most`
     and at `least` so many events.
     """
     result = Minima.unfinished(x)

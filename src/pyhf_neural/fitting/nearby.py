@@ -1,6 +1,6 @@
 """Fits that lie close to a known minimum, made without a Hessian of their own.
 
-They take quasi-Newton steps (L-BFGS: Nocedal and Wright, Numerical Optimization, section 7.2) that start from the known
+They take quasi-Newton steps (L-BFGS: Nocedal and Wright, Numerical Optimization) that start from the known
 minimum's covariance, so a step costs one gradient. A fit that meets a bound or goes uphill is left to Newton's method.
 """
 

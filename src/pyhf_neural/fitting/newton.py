@@ -3,7 +3,7 @@
 Each step solves H d = -g for the parameters that no bound holds, and is halved until the deviance falls. Far from the
 minimum H is the expected Hessian (Fisher scoring), which is never indefinite, and near it the exact one. A fit has
 converged when its estimated distance to the minimum, edm = -g d / 2, is below the tolerance with the exact Hessian,
-and no direction curves downwards (Nocedal and Wright, Numerical Optimization, sections 3.1, 3.4 and 16.7).
+and no direction curves downwards (Nocedal and Wright, Numerical Optimization).
 """
 
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from pyhf_neural.fitting.likelihood import BinnedLikelihood, Evaluation
 MAX_STEPS = 40
 # Halving this often shrinks a step to the last digit of a double.
 MAX_HALVINGS = 52
-# How often a step is solved again with more parameters held at their bounds. The line search clips what is left.
+# A step that crosses bounds is solved again with those parameters held: once, or in a slow fit this often. The line
+# search clips what is left.
 MAX_PASSES = 6
 # Below this distance from the minimum, the exact Hessian beats its expectation.
 NEAR = 3.0
@@ -27,7 +28,7 @@ ARMIJO = 1e-4
 # A slope that changes by less than this fraction on the way to a bound counts as constant.
 STRAIGHT = 1e-4
 # Scoring converges slowly where the model misfits the data, so after so many steps it takes only every fourth.
-SLOW = 10
+SLOW = 8
 # Evaluating this many numbers costs little more than the calls themselves, so small fits try several halvings at once.
 FREE_NUMBERS, MOST_AT_ONCE = 4000, 6
 # The relative rounding error of a deviance, summed over many bins.
@@ -61,7 +62,7 @@ def within(x: Array, low: Array, high: Array) -> Array:
 
 
 def _bounded_step(
-    x: Array, gradient: Array, hessian: BlockHessian, low: Array, high: Array
+    x: Array, gradient: Array, hessian: BlockHessian, low: Array, high: Array, passes: int
 ) -> tuple[Array, Array, dict[int, Array]]:
     """The step, the edm and any saddles. A parameter that would cross its bound goes there, and the rest adapt."""
     free = ((x > low) | (gradient < 0)) & ((x < high) | (gradient > 0)) & (low < high)
@@ -72,7 +73,7 @@ def _bounded_step(
     free &= ~straight
     first, saddles = hessian.step(gradient, free)
     step = (first := np.where(straight, slide, first)).copy()
-    for _ in range(MAX_PASSES):
+    for _ in range(passes):
         crossing = (step < down) | (step > up)
         if not crossing.any():
             break
@@ -148,7 +149,7 @@ def descend(
             rows, exact, low, high = rows[going], exact[going], low[going], high[going]
             likelihood, value = likelihood.take(going), value.take(going)
         gradient, hessian = likelihood.derivatives(value, exact)
-        step, edm, saddles = _bounded_step(value.x, gradient, hessian, low, high)
+        step, edm, saddles = _bounded_step(value.x, gradient, hessian, low, high, MAX_PASSES if count > SLOW else 1)
         close = edm < tolerance + PRECISION * abs(value.deviance)
         value, moved = _line_search(likelihood, value, gradient, step, low, high, close)
         converged = exact & close

@@ -94,7 +94,7 @@ def _sharpened(best: Optimum, indices: Array, line: Array, level: float) -> Arra
     """Refit on the line, and move each point along its ray from the minimum to make up for the grid's coarseness."""
     centre, rise = best.x[indices], best.rise(indices, line)
     factor = np.sqrt(np.divide(level, rise, out=np.ones(len(rise)), where=np.isfinite(rise) & (rise > 0)))
-    # Only inwards does a ray stay within the bounds, and a point on a bound stays there.
+    # A point that would leave the bounds stays where it is.
     moved = centre + factor[:, None] * (line - centre)
     inside = ((best.problem.low[indices] <= moved) & (moved <= best.problem.high[indices])).all(axis=1)
     return np.where(inside[:, None], moved, line)

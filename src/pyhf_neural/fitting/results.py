@@ -23,6 +23,11 @@ def _without_infinity(values: list[float] | None) -> list[float | None] | None:
     return None if values is None else [each if math.isfinite(each) else None for each in values]
 
 
+def _tidy(value: float, uncertainty: float) -> float:
+    """For a table: a value within the fit's precision of 0 is shown as 0."""
+    return 0.0 if abs(value) < 1e-6 * uncertainty else value
+
+
 @dataclass(frozen=True, repr=False)
 class Result(Shown):
     """`kind` is "expected" if any fitted channel's data are blinded or made up, and otherwise "observed"."""
@@ -107,9 +112,7 @@ class FitResult(Result):
 
     def table(self) -> Table:
         shown = len(self.names) if len(self.names) <= MOST_IN_FILE else self.wide
-        rows: list[tuple[Any, ...]] = [
-            (name, round(self[name][0], 9) + 0.0, self[name][1]) for name in self.names[:shown]
-        ]
+        rows: list[tuple[Any, ...]] = [(name, _tidy(*self[name]), self[name][1]) for name in self.names[:shown]]
         rows.sort(key=lambda row: row[0] != self.poi)
         rows += [(f"{len(self.names) - shown} per-bin parameters", "...", "...")] * (shown < len(self.names))
         title, p_value = f"Best fit ({self.kind}): twice_nll {self.twice_nll:.4f}", self.goodness_of_fit["p_value"]
@@ -123,7 +126,7 @@ def _interval_table(rows: list[Json], confidence: float, kind: str) -> Table:
             f"{end:.5g}" + " (its bound)" * bound for end, bound in zip(row["interval"], row["at_bound"], strict=True)
         ]
         parts = ["{:+.3g} {:+.3g}".format(*row["errors"][part]) for part in ("statistical", "systematic")]
-        return row["parameter"], round(row["best"], 9) + 0.0, *ends, *parts
+        return row["parameter"], _tidy(row["best"], row["interval"][1] - row["interval"][0]), *ends, *parts
 
     header = ["parameter", "best", "lower", "upper", "statistical", "systematic"]
     return Table(f"Profile likelihood ({kind}), {confidence:.1%} interval", header, list(map(cells, rows)))
@@ -282,7 +285,14 @@ class Ranking(Result):
 
     def table(self) -> Table:
         rows = [
-            (row["parameter"], row["value"], row["uncertainty"], *row["prefit"], *row["postfit"]) for row in self.rows
+            (
+                row["parameter"],
+                _tidy(row["value"], row["uncertainty"]),
+                row["uncertainty"],
+                *row["prefit"],
+                *row["postfit"],
+            )
+            for row in self.rows
         ]
         rows += [
             (f"{row['group']} ({row['parameters']})", *[""] * 4, -row["impact"], row["impact"]) for row in self.folded

@@ -123,6 +123,8 @@ class ToyTests:
     def __init__(self, tests: SignalTests, count: int, seed: int) -> None:
         from scipy.stats import qmc
 
+        if count < FEWEST_IN_TAIL:
+            raise UserError(f"CLs needs hundreds of toys at least, not {count}.")
         self.tests, self.count = tests, count
         self._uniform = qmc.LatinHypercube(len(tests.problem.data), seed=np.random.default_rng(seed)).random(count)
         self._background, self._tested = self._generate(0.0), dict[float, Array]()
@@ -171,7 +173,7 @@ class ToyTests:
                 f"Only {count} toys lie as far below the signal as the data, which is too few for CLs. Use more toys."
             )
         values = (tails @ signal / signal.sum()) / (tails @ background / background.sum())
-        # The data count as one more toy, which makes a p-value valid (Davison and Hinkley, Bootstrap Methods, 4.2).
+        # The data count as one more toy, which makes a p-value valid (Davison and Hinkley, Bootstrap Methods).
         values[len(SIGMAS) :] += 1 / self.count
         # The ratio of two estimated tails can pass 1, which CLs can't.
         self._tested[mu] = np.minimum(values, 1)

@@ -67,6 +67,11 @@ def is_file(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
+def listed(sources: Any) -> list[Any]:
+    """One file, patchset or signal stands for a list of it alone."""
+    return [sources] if is_file(sources) or isinstance(sources, dict | SignalPoint) else list(sources)
+
+
 def content(source: Any) -> Any:
     """The JSON in a file or behind a URL, compressed or not. Anything else is taken to be the content itself."""
     if not is_file(source):
@@ -137,7 +142,7 @@ def read_workspace(
     spec = content(source)
     with about(source if is_file(source) else "The workspace"):
         spec = checked_copy(spec)
-        for patch in [patches] if is_file(patches) or isinstance(patches, dict) else patches:
+        for patch in listed(patches):
             operations, name = _operations(spec, patch, patch_name), patch if is_file(patch) else "given"
             spec = patched(spec, operations, measurement_index(spec, measurement), name)
         return checked_copy(spec) if patches else spec
