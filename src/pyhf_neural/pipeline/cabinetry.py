@@ -50,8 +50,8 @@ def check_names(config: Json) -> None:
 def _try_template(config: Json, *template: Any) -> None:
     """Read the first entries as cabinetry will, with uproot's own expressions."""
     if not from_ntuples(config):
-        path = histogram_path(config, *template)
-        with reading(path), uproot.open(path):
+        name = histogram_path(config, *template)
+        with reading(name), uproot.open(name):
             return
     rules = optional("cabinetry", "cabinetry").templates.builder
     # A weight may be a plain number, which uproot takes only as part of an expression.
