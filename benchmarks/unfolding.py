@@ -1,4 +1,6 @@
-"""The unfolder beside its peers: accuracy on unseen processes, speed, Delphes, and a closed-form posterior."""
+"""The per-object unfolder beside its peers: accuracy on unseen processes, speed, Delphes, and a closed-form posterior."""
+
+from unittest import mock
 
 import common
 import numpy as np
@@ -87,7 +89,7 @@ def _valid(found):
 def table():
     models = {f"moments: {name}": common.unfolder("jets", moments=name, steps=1500) for name in ("none", "six")}
     models["default"] = common.unfolder("jets")
-    pool = models["default"].pairs
+    pool = models["default"].simulation
     some = pool[np.random.default_rng(0).choice(len(pool), 400_000, replace=False)]
     for test in TESTS:
         pairs = score.read(DATA / f"jets/{test}.parquet")
@@ -123,7 +125,8 @@ def delphes():
 def speed():
     data = score.read(DATA / "jets/validation/zprime450.parquet")
     # Its speed doesn't depend on how long it was trained.
-    paper = pn.Unfolder(preset="paper", steps=10).fit(data)
+    with mock.patch("pyhf_neural.unfold.unfolder.check_closure"):
+        paper = pn.Unfolder(preset="paper", steps=10).fit(data)
     few = {name: values[:250] for name, values in data.items()}
     slow = timed(paper.unfold, few, conditioning=paper.condition(data))[1] / 2000
     fast = timed(common.unfolder("jets").unfold, data, repeat=3)[1] / 800_000
@@ -134,9 +137,11 @@ def posterior_errors(model, draws):
     """The largest error of the posterior's mean and width, in widths, at five reco values within two sigma."""
     conditioning = model.condition(toys.gaussian(200_000, np.random.default_rng(1)))
     reco = np.linspace(-2, 2, 5)
-    found = model.unfold({"reco": np.repeat(reco, draws // 8)}, conditioning=conditioning)["x"].reshape(5, -1)
-    mean, width = toys.gaussian_posterior(reco)
-    return abs(found.mean(axis=1) - mean).max() / width, abs(found.std(axis=1) / width - 1).max()
+    found = model.unfold({"reco": np.repeat(reco, draws // 8)}, conditioning=conditioning)
+    x, weight = found["x"].reshape(5, -1), found["weight"].reshape(5, -1)
+    centre, (mean, width) = np.average(x, axis=1, weights=weight), toys.gaussian_posterior(reco)
+    spread = np.sqrt(np.average((x - centre[:, None]) ** 2, axis=1, weights=weight))
+    return abs(centre - mean).max() / width, abs(spread / width - 1).max()
 
 
 def gaussian():

@@ -32,7 +32,7 @@ EVENTS = {
     "wh": ("wh", 5000),
     "ttbar": ("ttbar", 12_000),
 }
-TRAINING = ["dijets_ct14", "dijets_cteq6l1_biased", "ttbar_ct14", "zjets_ct14", "zjets_ct14_biased", "leptoquark_ct14"]
+TRAINING = {"ttbar": 9000, "ttbar_biased": 4000, "singletop": 4000, "wjets": 3000, "wjets_biased": 5000}
 
 
 def cut_events(source: Path) -> None:
@@ -49,27 +49,26 @@ def cut_events(source: Path) -> None:
             file.mktree("Events", {key: values.type.content for key, values in columns.items()}).extend(columns)
 
 
-def cut_jets(source: Path, name: str, start: int, stop: int, columns: str = "") -> None:
-    table = pq.read_table(source)
-    event = table["event"].to_numpy()
-    start, stop = np.searchsorted(event, event[[start, stop]])
-    table = table.slice(start, stop - start).select(
-        [key for key in table.column_names if key == "event" or key.startswith(columns)]
-    )
-    floats = [field.name for field in table.schema if field.type == pa.float32()]
+def write(table: pa.Table, name: str) -> None:
     (TARGET / name).parent.mkdir(exist_ok=True)
-    pq.write_table(table, TARGET / name, compression="zstd", use_dictionary=False, use_byte_stream_split=floats)
+    packing = {"compression": "zstd", "compression_level": 12, "use_dictionary": False, "use_byte_stream_split": True}
+    pq.write_table(table.replace_schema_metadata(), TARGET / name, **packing)
+
+
+def cut_whole_events(source: Path) -> None:
+    """The training, the pseudo-data and the predictions share no event."""
+    for process, count in TRAINING.items():
+        write(pq.read_table(source / f"train/{process}.parquet")[:count], f"simulation/{process}.parquet")
+    for process, path, start, in_data, in_prediction in (
+        ("ttbar", "train/ttbar", TRAINING["ttbar"], 4000, 16_000),
+        ("wprime", "validation/wprime", 0, 1000, 8000),
+    ):
+        table = pq.read_table(source / f"{path}.parquet")[start:]
+        truth = [name for name in table.column_names if name.startswith("Gen")]
+        write(table[:in_data].drop_columns(truth), f"recorded/{process}.parquet")
+        write(table[in_data : in_data + in_prediction].select(truth), f"{process}_generated.parquet")
 
 
 if __name__ == "__main__":
-    full = Path(sys.argv[1])
-    cut_events(full / "wjets")
-    for process in TRAINING:
-        cut_jets(full / f"jets/{process}.parquet", f"training/{process}.parquet", 0, 25_000)
-    # Pseudo-data and predictions share no event.
-    for process, stem, in_data, in_prediction in (
-        ("wjets", "wjets_ct14", 5000, 50_000),
-        ("zprime", "zprime300", 400, 12_000),
-    ):
-        cut_jets(full / f"jets/{stem}.parquet", f"pseudodata/{process}.parquet", 0, in_data)
-        cut_jets(full / f"jets/{stem}.parquet", f"{process}_truth.parquet", 10_000, 10_000 + in_prediction, "truth")
+    cut_events(Path(sys.argv[1]) / "wjets")
+    cut_whole_events(Path(sys.argv[1]) / "events")

@@ -6,7 +6,6 @@ python examples/paper_studies.py FULL_DATA_FOLDER OUTPUT_FOLDER
 import argparse
 from pathlib import Path
 
-import hist
 import numpy as np
 import pyarrow.parquet as pq
 from matplotlib.figure import Figure
@@ -72,10 +71,12 @@ def processes(unfolder, samples):
 
 
 def correlations(unfolder, data):
-    def matrix(pt, eta, phi, mass):
-        return np.corrcoef(
-            [pt, abs(eta), mass, np.hypot(pt * np.cosh(eta), mass), abs(pt * np.cos(phi)), abs(pt * np.sinh(eta))]
+    def matrix(pt, eta, phi, mass, weight=None):
+        energy = np.hypot(pt * np.cosh(eta), mass)
+        covariance = np.cov(
+            [pt, abs(eta), mass, energy, abs(pt * np.cos(phi)), abs(pt * np.sinh(eta))], aweights=weight
         )
+        return covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal()))
 
     fields, labels, found = (
         ("pt", "eta", "phi", "mass"),
@@ -86,26 +87,13 @@ def correlations(unfolder, data):
     shown = {
         "truth": truth,
         "reco - truth": reco - truth,
-        "unfolded - truth": matrix(*(found[name] for name in fields)) - truth,
+        "unfolded - truth": matrix(*(found[name] for name in fields), found["weight"]) - truth,
     }
     figure = Figure(figsize=(12.6, 3.7), layout="constrained")
     for axes, (title, values), reach in zip(figure.subplots(1, 3), shown.items(), (1, 0.1, 0.1), strict=True):
         figure.colorbar(axes.imshow(values, cmap="RdBu_r", vmin=-reach, vmax=reach))
         axes.set(title=title, xticks=range(6), yticks=range(6), xticklabels=labels, yticklabels=labels)
     return figure
-
-
-def event_observables(unfolder, data):
-    spectrum = unfolder.spectrum(data, {name: hist.axis.Regular(20, 60, 660, name=name) for name in ("HT", "mjj")})
-    folded, panels = spectrum.fold(data), []
-    for name, part in spectrum.slices.items():
-        curves = {
-            "reco": spectrum.reco[part],
-            "unfolded": spectrum.values[part],
-            "truth through A": folded.values[part],
-        }
-        panels.append((f"{name} [GeV]", spectrum.hist(name).axes[0].edges, folded.truth[part], curves))
-    return compare(panels)
 
 
 if __name__ == "__main__":
@@ -126,7 +114,6 @@ if __name__ == "__main__":
         "unseen_processes": processes(jets, unseen),
         "delphes": processes(delphes, read("delphes", ["ttbar_cteq6l1", "wjets_cteq6l1", "leptoquark_cteq6l1"])),
         "correlations": correlations(jets, unseen["ttbar_ct14_vincia"]),
-        "event_observables": event_observables(jets, unseen["zprime300"]),
     }
     options.output.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():

@@ -59,6 +59,9 @@ class Model(ABC):
     def summarise(self, reco: Array, weight: Array) -> Summary:
         """All that the prior needs to know of these rows."""
 
+    def check_data(self, prior: Prior) -> None:  # noqa: B027
+        """Raises an error if the data that this prior was fitted to are plainly not stored as the training's were."""
+
     @isolated()
     def fit_prior(
         self,

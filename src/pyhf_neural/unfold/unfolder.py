@@ -231,6 +231,7 @@ class Unfolder:
             raise self.model.reco.nothing_in(sample)
         with about(sample):
             prior = self.model.fit_prior(reduce(add, parts))
+            self.model.check_data(prior)
         for concern in prior.concerns:
             log.warning("%s: %s", sample, concern)
         return prior

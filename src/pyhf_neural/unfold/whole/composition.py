@@ -12,6 +12,8 @@ from pyhf_neural.unfold.whole.descriptors import ABSENT, Descriptors
 BATCH, EPOCHS = 512, 12
 FEWEST_STEPS, MOST_STEPS = 200, 4000
 ROWS_AT_ONCE = 8192
+# Bounds the loss where weights are negative, and a draw's gain at about 400. A closure test follows.
+LARGEST_LOG_ODDS = 6.0
 
 
 class CodeReader(nn.Module):
@@ -30,16 +32,15 @@ class CodeReader(nn.Module):
 class Composition(nn.Module):
     """Classifiers on an event's descriptors.
 
-    The gain is the ratio of the fiducial truth's density to that of the simulation's own draws. So it is the inverse
-    of the efficiency, times whatever makes up for the posterior's flaws.
+    The gain is the inverse of the efficiency, times the `polish` that makes up for the posterior's flaws.
     """
 
     def __init__(self, loose: Descriptors, fiducial: Descriptors, processes: int) -> None:
         super().__init__()
-        self.process, self.gain = CodeReader(loose, 96, 64, processes), CodeReader(fiducial, 48, 32, 1)
-        nn.init.zeros_(self.gain.network[-1].get_parameter("weight"))
+        self.process, self.missed = CodeReader(loose, 96, 64, processes), CodeReader(fiducial, 48, 32, 1)
+        nn.init.zeros_(self.missed.network[-1].get_parameter("weight"))
         self.fiducial = fiducial
-        # What the network's gain leaves undone in sharp features, as waves and then the log of an overall factor.
+        # As waves, and then the log of an overall factor.
         self.polish = nn.Buffer(torch.zeros(fiducial.basis.shape[1] + 1))
 
     def _tensor(self, values: Array) -> Tensor:
@@ -55,7 +56,7 @@ class Composition(nn.Module):
 
     def gains(self, codes: Array) -> Array:
         """For fiducial codes of (..., columns)."""
-        rough = self._apply_to(self.gain, codes)[..., 0].exp().cpu().numpy()
+        rough = 1 + self._apply_to(self.missed, codes)[..., 0].clamp(max=LARGEST_LOG_ODDS).exp().cpu().numpy()
         return rough * self.fiducial.factor(self.polish.cpu().numpy(), codes)
 
     @staticmethod
@@ -73,15 +74,13 @@ class Composition(nn.Module):
 
         train(self.process, loss, steps=self._steps(len(codes)), rate=5e-3, decay=0.1, label="Telling processes apart")
 
-    def learn_gain(self, truth: Array, drawn: Array, above: Array, below: Array, rng: torch.Generator) -> None:
-        """Each event's true codes and weight, and the codes and weights of its draws, (events, draws, ...)."""
-        scale = abs(above).mean()
-        draw = batches(rng, BATCH, *map(self._tensor, (truth, drawn, above / scale, below / scale)))
+    def learn_efficiency(self, codes: Array, seen: Array, weight: Array, rng: torch.Generator) -> None:
+        """From fiducial events, and whether each passes the reco selection."""
+        draw = batches(rng, BATCH, *map(self._tensor, (codes, seen, weight / weight.mean())))
 
         def loss() -> Tensor:
-            truth, drawn, above, below = draw()
-            pick = torch.randperm(drawn.shape[1], generator=rng, device=drawn.device)[:2]
-            true, found = (self.gain(x)[..., 0].clamp(-8, 8) for x in (truth, drawn[:, pick]))
-            return (above * softplus(-true) + (below[:, pick] * softplus(found)).mean(1)).mean()
+            codes, seen, weight = draw()
+            odds = self.missed(codes)[:, 0].clamp(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
+            return (weight * softplus(torch.where(seen, odds, -odds))).mean()
 
-        train(self.gain, loss, steps=self._steps(len(truth)), rate=5e-3, decay=0.1, label="Training fakes and misses")
+        train(self.missed, loss, steps=self._steps(len(codes)), rate=5e-3, decay=0.1, label="Training the efficiency")

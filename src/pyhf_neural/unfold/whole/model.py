@@ -12,15 +12,16 @@ from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.rows import MAX_SLOTS
 from pyhf_neural.events.sample import Sample
-from pyhf_neural.events.whole import EventSide
+from pyhf_neural.events.whole import COUNTED, PT, EventSide
 from pyhf_neural.learning.modelfile import restore, state_of
 from pyhf_neural.learning.training import across_cores, device, isolated, seeded
 from pyhf_neural.unfold.model import Draws, Model, Parts
 from pyhf_neural.unfold.prior import Prior, Summary
 from pyhf_neural.unfold.table import FEWEST_ROWS, Simulation, pooled
-from pyhf_neural.unfold.whole.calibration import GROUP, Traits, calibrate, group_size, uncalibrated
+from pyhf_neural.unfold.whole.calibration import GROUP, Traits, calibrate, group_size, polish, uncalibrated
 from pyhf_neural.unfold.whole.composition import Composition
-from pyhf_neural.unfold.whole.descriptors import Descriptors, describe
+from pyhf_neural.unfold.whole.descriptors import Descriptors
+from pyhf_neural.unfold.whole.observables import single_quantities
 from pyhf_neural.unfold.whole.posterior import EventPosterior, Shape
 from pyhf_neural.unfold.whole.prior import Coded, EventPrior, Means, MomentFitter, Vocabulary, blur_of
 from pyhf_neural.unfold.whole.reading import read_events, read_training
@@ -29,6 +30,8 @@ from pyhf_neural.unfold.whole.tokens import Tokeniser
 BLOCK = 8192, 32_768
 # The seed of the simulation's own draws, which no user's draws share.
 OWN_SEED = 2**40
+# Data have a tighter skim than the training if no object is within SOFTEST of the margin, where so many are expected.
+SOFTEST, PLAINLY_MISSING = 1.15, 40
 LEVELS = {"truth": "truth", "fiducial": "truth", "reco": "reco"}
 
 
@@ -77,7 +80,32 @@ class EventModel(Model):
     def summarise(self, reco: Array, weight: Array) -> Means:
         descriptors = self.vocabulary.reco
         cells = descriptors.indicators(descriptors.of(reco)).T @ weight.astype(float)
-        return Means(*Means.sums(weight, self.posterior.tokeniser.outside(reco)), descriptors.basis.T @ cells)
+        return Means(
+            *Means.sums(weight, self.posterior.tokeniser.outside(reco)),
+            descriptors.basis.T @ cells,
+            self._softest(reco),
+        )
+
+    def _softest(self, reco: Array) -> Array:
+        """(events, collections): the number of objects that fail their cut, and lie just above the margin."""
+        blocks, counts = self.vocabulary.reco.side.unpack(reco).objects, []
+        for name, collection in self.settings.collections.items():
+            pt, limit = blocks[name][..., PT], SOFTEST * collection.margin.pt if collection.margin else 0
+            counts.append(((pt > 0) & (pt < limit) & (blocks[name][..., COUNTED] == 0)).sum(axis=1))
+        return np.column_stack(counts)
+
+    def check_data(self, prior: Prior) -> None:
+        summary, seen = prior.summary, self.simulation.passes_reco
+        assert isinstance(summary, Means)
+        expected = prior.weights[seen] @ self._softest(self.simulation.reco[seen]) * summary.effective / summary.total
+        collections = self.settings.collections.items()
+        for (name, collection), found, usual in zip(collections, summary.softest, expected, strict=True):
+            if collection.margin and not found and usual > PLAINLY_MISSING:
+                raise UserError(
+                    f"The model reads '{name}' objects from {collection.margin.pt:.3g} GeV, even those that fail their "
+                    f"cut, but the data hold none so soft, where about {usual:.0f} are expected. Keep the same "
+                    "objects in both, or train with the data's threshold as the collection's reco_cut."
+                )
 
     @cached_property
     def _fitter(self) -> MomentFitter:
@@ -116,9 +144,7 @@ class EventModel(Model):
             if not self._is_own(prior.table):
                 own = _own_draws(self.posterior, vocabulary.truth, vocabulary.fiducial, prior.table)
                 traits = _completed(own, vocabulary.composition)
-            prior.corrections[group] = calibrate(
-                vocabulary.fiducial, prior.table, prior.coded.fiducial, prior.weights, traits, (prior, group)
-            )
+            prior.corrections[group] = calibrate(prior, traits, group)
         return prior.corrections[group]
 
     def weigh(self, drawn: Draws, prior: Prior) -> Array:
@@ -129,9 +155,9 @@ class EventModel(Model):
         return uncalibrated(prior, Traits(drawn.loose, drawn.codes, drawn.membership, drawn.gain), group) * factor
 
     def checked(self, truth: Array) -> dict[str, Array]:
-        descriptors = self.vocabulary.fiducial
-        found = describe(descriptors.side, descriptors.leading, descriptors.side.unpack(truth))
-        return {name: found[name][0] for name in descriptors.edges}
+        # Not the masses and balances of several objects, which can be exact constraints that no sampler matches.
+        side = self.vocabulary.fiducial.side
+        return single_quantities(side, self.vocabulary.fiducial.leading, side.unpack(truth))
 
     def stored(self) -> tuple[Json, Parts]:
         vocabulary = self.vocabulary
@@ -157,12 +183,9 @@ def assemble(posterior: EventPosterior, table: Simulation, seed: int) -> EventMo
     if processes > 1:
         rows = table.passes_reco & used
         composition.learn_processes(coded.truth[rows], table.process[rows], table.weight[rows], rng)
-    # A miss has no draws of its own, so it borrows its neighbour's and gives them no weight.
-    place = np.maximum(np.cumsum(table.passes_reco) - 1, 0)[used]
-    above, below = (table.weight * table.passes_truth)[used], (table.weight * table.passes_reco)[used, None]
-    composition.learn_gain(coded.fiducial[used], own.codes[place], above, below * own.gain[place], rng)
-    polish = calibrate(fiducial, table, coded.fiducial, table.weight * used, _completed(own, composition), None)
-    composition.polish[:] = torch.from_numpy(polish)
+    rows = table.passes_truth & used
+    composition.learn_efficiency(coded.fiducial[rows], table.passes_reco[rows], table.weight[rows], rng)
+    composition.polish[:] = torch.from_numpy(polish(fiducial, table, coded.fiducial, _completed(own, composition)))
     return EventModel(posterior.tokeniser.settings, table, posterior, vocabulary, coded, _completed(own, composition))
 
 

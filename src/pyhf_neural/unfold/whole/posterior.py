@@ -24,7 +24,7 @@ from pyhf_neural.unfold.whole.tokens import Tokeniser, Tokens
 
 # A step takes two batches, since each holds events of one size only.
 BATCH, BATCHES = 192, 2
-ENCODER_EPOCHS, DENOISER_EPOCHS = 30, 25
+ENCODER_EPOCHS, DENOISER_EPOCHS = 30, 35
 FEWEST_STEPS, MOST_STEPS = 300, 9000
 # So many tokens at a time keep a network's activations in the processor's cache.
 TOKENS_AT_ONCE = 4096

@@ -22,6 +22,8 @@ from pyhf_neural.unfold.whole.shrinkage import Shrinkage, Solution, inverse
 
 # The expected size of an observable's smooth and fine waves in log w, and of a process's log factor.
 WAVE_WIDTHS, PROCESS_WIDTH, FIRMNESS = (0.03, 0.01), 1.5, 1.0
+# The penalty on the variance of log w among one event's draws. It and the widths were tuned on a validation process,
+# and on training processes that were left out in turn.
 ROUGHNESS = 300.0
 # Derivatives come from about this many simulated events, picked by their weight. The means always use all.
 DERIVATIVE_ROWS = 10_000
@@ -36,9 +38,10 @@ VARIANCE_FLOOR = 2e-3
 
 @dataclass(frozen=True)
 class Means(Summary):
-    """`waves` has the weighted sum of each reco wave."""
+    """`waves` has the weighted sum of each reco wave. `softest` counts each collection's objects at its margin."""
 
     waves: Array
+    softest: Array
 
 
 class Coded(NamedTuple):
