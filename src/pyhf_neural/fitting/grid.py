@@ -135,7 +135,7 @@ def limits(
     ...     sample = {"name": "signal", "data": [events], "modifiers": [mu]}
     ...     return [{"op": "add", "path": "/channels/0/samples/-", "value": sample}]
     >>> [row["observed"] for row in pn.limits(background, [adding(10), adding(40)]).rows]
-    [4.00, 1.00]
+    [4.017, 1.004]
     """
     spec = files.read_workspace(workspace)
     labels, points = _points(signals, spec, labels)

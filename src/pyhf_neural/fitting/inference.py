@@ -80,7 +80,7 @@ class Inference:
     >>> inference.fit()["mu"]
     Estimate(value=2.1000, uncertainty=1.1000)
     >>> inference.limit().observed
-    4.00
+    4.017
     """
 
     def __init__(
