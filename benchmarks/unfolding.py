@@ -1,4 +1,4 @@
-"""The per-object unfolder beside its peers: accuracy on unseen processes, speed, Delphes, and a closed-form posterior."""
+"""The per-object unfolder beside its peers: accuracy, speed, Delphes, and a closed-form posterior."""
 
 from unittest import mock
 

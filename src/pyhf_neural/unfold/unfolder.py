@@ -308,8 +308,11 @@ def _unfolded(
     for start in range(0, len(found), step):
         rows = found[start : start + step]
         drawn = model.draw(rows.values, rows.key, draws, seed, prior)
+        weight = rows.weight[:, None] * model.weigh(drawn, prior)
+        if not (sound := np.isfinite(weight).all(axis=1) & np.isfinite(drawn.values).all(axis=(1, 2))).all():
+            raise UserError(f"Entry {rows.entry[np.argmin(sound)]} is too far from the training to be unfolded.")
         yield {
             "entry": np.repeat(np.full(len(rows), -1) if subtracted else rows.entry, draws),
-            "weight": (rows.weight[:, None] * model.weigh(drawn, prior)).ravel(),
+            "weight": weight.ravel(),
             **model.truth.columns(drawn.values.reshape(len(rows) * draws, -1)),
         }

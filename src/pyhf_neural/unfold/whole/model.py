@@ -83,7 +83,7 @@ class EventModel(Model):
         return Means(
             *Means.sums(weight, self.posterior.tokeniser.outside(reco)),
             descriptors.basis.T @ cells,
-            self._softest(reco),
+            self._softest(reco).sum(axis=0),
         )
 
     def _softest(self, reco: Array) -> Array:
