@@ -28,7 +28,9 @@ def cast(values: Values, dtype: str) -> Values:
 
 def beside(values: Values, constant: Values) -> Values:
     """A constant in the library of `values`."""
-    return library(values).asarray(constant, device=values.device) if isinstance(constant, np.ndarray) else constant
+    if isinstance(values, np.ndarray) or not isinstance(constant, np.ndarray):
+        return constant
+    return library(values).asarray(constant, device=values.device)
 
 
 def silu(values: Values) -> Values:

@@ -70,12 +70,11 @@ def _likeliest_stiffness(gradient: Array, information: Array, prior: Array, smoo
 class Calibration(NamedTuple):
     """`coefficients` has a column for each fold, fitted without its events, and a last one for new events.
 
-    `held_out` is each row's log factor from its own fold's column. `root` is a square root of the covariance.
+    `held_out` is each row's log factor from its own fold's column.
     """
 
     coefficients: Array
     held_out: Array
-    root: Array
 
 
 class Calibrator:
@@ -97,9 +96,9 @@ class Calibrator:
         return Regression(terms, self.data, self.dispersion)
 
     def unchanged(self, folds: int) -> Calibration:
-        """The starting point as it is, with its band."""
+        """The starting point as it is."""
         logit = self.regression.logit(self.start)
-        return Calibration(np.repeat(self.start[:, None], folds + 1, axis=1), logit, self._band(logit))
+        return Calibration(np.repeat(self.start[:, None], folds + 1, axis=1), logit)
 
     def fitted(self, fold: Array, folds: int) -> Calibration:
         # The slope is held. Given the spectra, a held-out score runs against its own fold's fluctuations, so a joint
@@ -118,13 +117,13 @@ class Calibrator:
         steps = others @ (others.T @ self.regression.sums(by_fold)) / self.dispersion
         coefficients = np.column_stack([best[:, None] - steps, best])
         held_out = np.take_along_axis(self.regression.logit(coefficients), fold[:, None], axis=1)[:, 0]
-        return Calibration(coefficients, held_out, self._band(logit))
+        return Calibration(coefficients, held_out)
 
-    def _band(self, logit: Array) -> Array:
-        """A root of the sandwich covariance A^-1 (S + prior) A^-1, with A = information + prior.
+    def band(self, logit: Array) -> Array:
+        """At some log factors, a root of the sandwich covariance A^-1 (S + prior) A^-1, with A = I + prior.
 
-        S is the sum of squares of the rows' gradients, so it holds for unequal, negative and paired weights. The prior
-        is looser than the fit's, to cover what the penalties hold back.
+        I is the information, and S the sum of squares of the rows' gradients, so it holds for unequal, negative and
+        paired weights. The prior is looser than the fit's, to cover what the penalties hold back.
         """
         scatter = self.regression.products(residuals(self.data, logit)[0] ** 2) / self.dispersion**2
         root = inverse_root(self.information, self.loose)

@@ -16,7 +16,7 @@ from pyhf_neural.reweight.arrays import blocks
 from pyhf_neural.reweight.training_set import TrainingSet
 
 LOG_FACTOR_BOUND = 7.0  # Factors lie within exp(+-7). One event of such a weight already ruins a histogram.
-CONVERGED = 0.3  # Twice the log-likelihood that is left to gain, where 1 is one standard deviation.
+CONVERGED = 0.05  # Twice the log-likelihood that is left to gain, where 1 is one standard deviation.
 MOST_STEPS = 100
 # The information only steers the steps and scales the band, so this many rows of it are enough.
 INFORMATION_ROWS = 80_000
@@ -111,13 +111,14 @@ class Regression:
             root = inverse_root(self.products(curvature) / self.dispersion, prior) if root is None else root
             whitened = root.T @ (self.sums(residual) / self.dispersion - prior * (best - centre))
             if (distance := whitened @ whitened) < CONVERGED:
-                return best
+                return best + root @ whitened
             step, before = root @ whitened, self._objective(logit, best - centre, prior)
             change = self.logit(step).astype(float)
             # No log ratio moves by more than 2 at once, and the step is halved until it improves the fit.
             length = min(1.0, 2 / abs(change).max())
             while self._objective(logit + length * change, best + length * step - centre, prior) < before:
                 if (length := length / 2) < 1e-6:
+                    # Nothing is left to gain beyond rounding, as with paired samples that agree exactly.
                     return best
             best, logit = best + length * step, logit + length * change
             # The information is costly, so it is renewed only when convergence slows.

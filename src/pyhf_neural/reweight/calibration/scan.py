@@ -26,6 +26,7 @@ FEWEST_EVENTS = 60  # In a bump, from two equal samples. With fewer, z would not
 # The candidates come in families, each corrected for its own number, so that the few likely ones don't drown among
 # the rest: trends over a feature's whole range, bumps in the mass of a possible resonance, and all other bumps.
 FAMILIES = TREND, RESONANCE, OTHER = range(3)
+WIDEST_RESONANCE = 0.08  # Relative to its mass. A wider bump holds several pairs of most events.
 
 
 class Candidate(NamedTuple):
@@ -85,7 +86,10 @@ class Variable:
             self.table[self.shapes == index] = shape_of(shape, position[self.shapes == index])
 
     def candidate(self, index: int, z: float) -> Candidate:
-        bump = Bump(self.rows, SHAPES[self.shapes[index]], float(self.centres[index]), float(self.widths[index]))
+        saturates = bool(self.families[index] == RESONANCE and self.widths[index] < WIDEST_RESONANCE)
+        bump = Bump(
+            self.rows, SHAPES[self.shapes[index]], float(self.centres[index]), float(self.widths[index]), saturates
+        )
         return Candidate(float(z), bump, int(self.families[index]))
 
     def variance(self, squares: Array, mean: Array) -> Array:

@@ -13,7 +13,7 @@ from pyhf_neural.reweight.distilled.ensemble import Batches, DeepSetsNetwork, as
 from pyhf_neural.reweight.distilled.network import NetworkInputs, hidden
 
 # These sizes set the speed of applying a model. With them, the network's error is a small part of the ensemble's.
-MOST_FEATURES, SIZES = 64, (64, 24)
+MOST_FEATURES, SIZES = 56, (56, 24)
 BATCH, RATE, FEWEST_STEPS = 512, 1e-2, 200
 CHOOSING_LASSO = 3e-4  # In units of the targets' variance. It ranks the features, and is then dropped.
 FEWEST_EVENTS = 20_000  # With fewer, the network would fit them and not the function, so more are made up.
@@ -82,6 +82,6 @@ def distil(
         kept = np.union1d(np.argsort(-usage)[:MOST_FEATURES], needed)
         network["first"].weight = nn.Parameter(as_tensor(first[:, kept]))
         inputs = inputs._replace(event=inputs.event[kept])
-    _fit(network, inputs, scaled, weight, round(steps * 1.5), 0.0, seed + 1)
+    _fit(network, inputs, scaled, weight, 3 * steps // 2, 0.0, seed + 1)
     weights = network.arrays()
     return kept, weights | _last_layer(weights, inputs, target, weight)

@@ -25,6 +25,9 @@ USEFUL_Z = 1.5  # A classifier that separates the samples by less is left out, s
 # The largest factors are the least certain, and add most to a template's variance. So scores above TEMPERED_FROM lose
 # TEMPERED_BY of their excess, if the calibration can then restore all but TEMPERING_COST of the held-out gain.
 TEMPERED_FROM, TEMPERED_BY, TEMPERING_COST = 1.0, 0.7, 0.005
+# From few events, histograms close best with a slope a little below the likeliest. It loses SHRINKAGE_EVENTS / size of
+# itself. These values, and the tempering's, are the best on splits of the W+jets training files.
+SHRINKAGE_EVENTS, MOST_SHRINKAGE = 600, 0.07
 TEMPERED_SHARE = 0.01  # With less of the alternative above TEMPERED_FROM, there is nothing to gain.
 
 
@@ -39,6 +42,9 @@ def _calibrated(
 
     def attempt(by: float) -> tuple[float, SparseFit, Calibration]:
         sparse = pursue(SparseFit.plain(_tempered(score, by), slope), data, scan)
+        kept = np.ones(len(sparse.prior))
+        kept[1] -= min(MOST_SHRINKAGE, SHRINKAGE_EVENTS / data.size) * data.independence
+        sparse = sparse._replace(coefficients=kept * sparse.coefficients)
         return by, sparse, Calibrator(data, sparse, scaled).fitted(fold, FOLDS)
 
     plain = attempt(0.0)
@@ -48,6 +54,14 @@ def _calibrated(
         if gain_of(data, tempered[2].held_out) > (1 - TEMPERING_COST) * gain_of(data, plain[2].held_out):
             return tempered
     return plain
+
+
+def _band(sparse: SparseFit, logit: Array, data: TrainingSet, scaled: Array) -> Array:
+    """The band around the final log factors, which take the place of the score among the terms."""
+    start = sparse._replace(
+        terms=np.vstack([sparse.terms[0], logit, sparse.terms[2:]]), coefficients=np.eye(len(sparse.prior))[1]
+    )
+    return Calibrator(data, start, scaled).band(logit)
 
 
 @isolated()
@@ -69,7 +83,7 @@ def train_distilled(
 
     difference, nothing = find_difference(scan, data, score), Memory.of(keys[:0], np.zeros(0))
     if not difference.found:
-        root = Calibrator(data, SparseFit.plain(0 * score, 0.0), values.scaled).unchanged(FOLDS).root
+        root = _band(SparseFit.plain(score, 0.0), 0 * score, data, values.scaled)
         ones = DistilledRatio(features, np.zeros(0, dtype=int), {}, [], np.zeros(0), hasher, nothing, root)
         return Trained(ones, difference, curves, [])
     tempering, sparse, calibration = _calibrated(
@@ -83,10 +97,7 @@ def train_distilled(
 
     needed = np.array([row for bump in sparse.bumps for row in bump.rows], dtype=int)
     kept, weights = distil(teacher, inputs, abs(data.shares).sum(axis=0), needed, recipe.steps, seed)
-    # The band's second term is now the whole log factor, where it was the score.
-    root = calibration.root.copy()
-    root[1] /= max(abs(best[1]), 1)
-    ratio = DistilledRatio(features, kept, weights, sparse.bumps, heights, hasher, nothing, root)
+    ratio = DistilledRatio(features, kept, weights, sparse.bumps, heights, hasher, nothing, np.zeros(0))
 
     # The held-out factors average to 1 on the nominal sample, and so must the network's on new nominal events. On those
     # that it was trained on, its log factors are lower than the held-out ones by `optimism`.
@@ -97,4 +108,7 @@ def train_distilled(
     memory = Memory.of(keys[known], shifts[known])
     bias = weights["last.bias"] + normalising_shift(data, new + memory(keys))
     described = [scan.describe(bump) for bump in sparse.bumps]
-    return Trained(replace(ratio, weights=weights | {"last.bias": bias}, memory=memory), difference, curves, described)
+    root = _band(sparse, new + offset, data, values.scaled)
+    return Trained(
+        replace(ratio, weights=weights | {"last.bias": bias}, memory=memory, root=root), difference, curves, described
+    )

@@ -78,7 +78,8 @@ def train_folded(reader: Reader, scan: Scan, data: TrainingSet, settings: Reweig
         calibration = calibrator.fitted(scores.fold.numpy(), learner.folds)
     else:
         start = SparseFit.plain(score, float(not learner.calibrated))
-        calibration = Calibrator(data, start, summary).unchanged(learner.folds)
+        calibrator = Calibrator(data, start, summary)
+        calibration = calibrator.unchanged(learner.folds)
     coefficients = calibration.coefficients.copy()
     coefficients[0] += normalising_shift(data, calibration.held_out)
-    return Trained(FoldedRatio(learner, coefficients, calibration.root), difference, curves, [])
+    return Trained(FoldedRatio(learner, coefficients, calibrator.band(calibration.held_out)), difference, curves, [])
