@@ -26,7 +26,7 @@ workspaces: demo
 	cp out/demo/workspace_base.json workspaces/wh_base.json
 	cp out/demo/patch.json workspaces/wh_generator_patch.json
 	cp out/demo/workspace.json workspaces/wh.json
-	cp out/demo/unfolded/workspace.json workspaces/zprime_unfolded.json
+	cp out/demo/unfolded/workspace.json workspaces/wprime_unfolded.json
 
 .venv/.pip:
 	$(PYTHON) -m venv .venv

@@ -42,7 +42,7 @@ def test_example_at_plus_one_is_the_reweighted_template(example_run):
     assert reweighted.total() == pytest.approx(pn.Sample(example_run / "data/pythia.root").total(), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["wh", "zprime_unfolded"])
+@pytest.mark.parametrize("name", ["wh", "wprime_unfolded"])
 def test_committed_workspaces_fit(name):
     result = pn.fit(ROOT / f"workspaces/{name}.json")
     assert result[result.poi].value == pytest.approx(1, abs=2 * result[result.poi].uncertainty)

@@ -82,6 +82,8 @@ def test_recorded_events_of_a_blind_region_are_dropped_on_reading(search):
 def test_a_visible_region_may_not_overlap_a_blind_one(search):
     search.analysis["regions"]["SR"]["blind"] = True
     search.analysis["regions"]["all"] = {"observable": "sf", "bins": [1, 2], "validation": True}
+    search.analysis["samples"]["signal"]["regions"] = ["SR"]
+    search.analysis["samples"]["background"]["regions"] = ["CR", "all"]
     with pytest.raises(pn.UserError, match="both 'all' and 'SR', which is blind"):
         search.run()
 

@@ -141,6 +141,19 @@ def test_a_blind_region_of_cabinetrys(search, config):
     assert not [path for path in search.out.rglob("*.json") if counts in "".join(path.read_text().split())]
 
 
+def test_a_filter_on_the_data_would_unblind_them(search, config):
+    search.analysis["regions"] = {"two jets": {"blind": True}}
+    config["Samples"][0]["Filter"] = "HT > 0"
+    with pytest.raises(pn.UserError, match="'two jets', which is blind, would show"):
+        ours(search, config)
+
+
+def test_a_key_that_cabinetry_would_ignore(search, config):
+    search.analysis["samples"] = {"Z' 1 TeV": {"scale": 2}}
+    with pytest.raises(pn.UserError, match="would ignore its 'scale'"):
+        ours(search, config)
+
+
 def test_names_that_cabinetry_would_mix_up(search, config):
     config["Regions"][0]["Name"] = "eta < 2.5"
     with pytest.raises(pn.UserError, match="Take dots and slashes out"):

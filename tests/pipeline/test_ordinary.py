@@ -98,6 +98,7 @@ def test_another_tree_or_twin_files_keep_the_nominal_normalisation(search):
         ({"branches": {"xx": "x_up"}}, "Unknown branch 'xx'"),
         ({"branches": {"sf": "2 * sf"}}, "changes no yield"),
         ({"factor": "sf_up"}, "Unknown branch 'sf_up'"),
+        ({"weight": "0.001 * sf"}, "multiplies the total of 'background' by 0.001"),
         ({"scale": 1.1}, "use 'factor'"),
     ],
 )

@@ -13,7 +13,8 @@ def test_parts_and_eras(search):
     parts = [
         {"files": search.write("a", 4000, 80, 4), "cross_section": 3, "era": "2017"},
         {"files": search.write("b", 1000, 80, 5), "cross_section": 3, "era": "2018", "cut": "x > 50"},
-        {"files": search.write("c", 2000, 150, 6), "cross_section": 0.5},
+        {"files": search.write("c", 2000, 150, 6), "cross_section": 0.5, "era": "2017"},
+        {"files": "c.parquet", "cross_section": 0.5, "era": "2018"},
     ]
     search.analysis |= {"eras": {"2017": 100, "2018": 200}, "luminosity": {"uncertainty": 0.02}}
     search.analysis["samples"]["background"] = {"parts": parts, "scale": 1.1, "cut": "x < 200"}
@@ -22,8 +23,28 @@ def test_parts_and_eras(search):
     workspace = search.workspace()
     assert expected(workspace, "SR", mu=0) == approx(right)
     assert workspace.model().config.param_set("lumi").sigmas == [0.02]
+    parts[3]["era"] = "2017"
+    with pytest.raises(pn.UserError, match="c.parquet is in two parts"):
+        search.run()
+    del parts[3]["era"]
+    with pytest.raises(pn.UserError, match="some parts name an era and some don't"):
+        search.run()
     del parts[1:]
     with pytest.raises(pn.UserError, match="no part for era '2018'"):
+        search.run()
+
+
+def test_a_background_from_data_is_at_the_datas_luminosity(search):
+    search.analysis |= {"luminosity": {"value": 2, "uncertainty": 0.1}, "systematics": {"s": {"up": {"factor": "sf"}}}}
+    search.analysis["samples"]["background"] |= {"data_driven": True, "staterror": False}
+    for channel in search.workspace()["channels"]:
+        right = 0.1 * search.counts("background", channel["name"] == "SR")
+        assert channel["samples"][1] == {"name": "background", "data": approx(right), "modifiers": []}
+
+
+def test_a_normsys_given_as_a_fraction(search):
+    search.analysis["samples"]["signal"]["normsys"] = {"rate": [0.06, 0.06]}
+    with pytest.raises(pn.UserError, match="For 6%, write"):
         search.run()
 
 

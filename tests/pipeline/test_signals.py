@@ -35,6 +35,12 @@ def test_each_point_has_the_limit_of_a_run_of_its_own(search, grid):
     assert stock["channels"] == search.read("workspace")["channels"]
 
 
+def test_a_signal_without_a_point(search, grid):
+    del search.analysis["samples"]["Z' 300"]["point"]
+    with pytest.raises(pn.UserError, match="needs a point of the grid"):
+        search.run()
+
+
 def test_a_patchset_of_the_users(search, grid):
     search.run()
     for name in ("workspace_background", "patchset"):

@@ -193,6 +193,15 @@ class Analysis(Settings):
                 yield "your own workspace sets poi, normfactor, normsys and the luminosity's uncertainty: remove them"
             if self.workspace and self.data and not any(each.control for each in self.learned.values()):
                 yield "your own workspace holds the data: remove 'data'"
+        for name, prediction in self.predictions.items():
+            if unusable := prediction.model_fields_set & {
+                "point",
+                "data_driven",
+                "staterror",
+                "region_cuts",
+                "regions",
+            }:
+                yield f"'{min(unusable)}' has no effect on the prediction '{name}'"
         for name, systematic in self.learned.items():
             has_objects = self.objects or self.layout or systematic.objects
             trained = all(side.model for side in systematic.sides.values())

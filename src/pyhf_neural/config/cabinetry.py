@@ -10,6 +10,8 @@ from pyhf_neural.aliases import Json
 from pyhf_neural.config.regions import SELECTION
 from pyhf_neural.errors import UserError, optional, reading, unknown
 
+ADDED_TO_A_SAMPLE = {"label", "point", "friends"}
+
 
 @contextmanager
 def calling_cabinetry(path: Path) -> Iterator[Any]:
@@ -98,6 +100,10 @@ def _samples(config: Json, own: Json) -> Json:
         source = _source(config, sample, inside) if from_ntuples(config) else None
         if sample.get("Data"):
             found |= {"data": source} if source else {}
+        elif source and (ignored := added.keys() - ADDED_TO_A_SAMPLE):
+            raise UserError(
+                f"Sample '{sample['Name']}' is filled by cabinetry, which would ignore its '{min(ignored)}'."
+            )
         elif source or added:
             where = {"regions": [each["Name"] for each in inside], "region_cuts": "Filter" not in sample}
             found["samples"][sample["Name"]] = (source or {}) | where | added
@@ -124,6 +130,8 @@ def with_cabinetry(content: Json, folder: Path) -> Json:
     with calling_cabinetry(path):
         regions = {region["Name"]: _region(config, region) for region in config["Regions"]}
         samples = _samples(config, own_samples)
+    if "luminosity" in content and not (own_samples or content.get("unfolding")):
+        raise UserError("The luminosity would have no effect on cabinetry's histograms: remove it.")
     for name, own in own_regions.items():
         if fixed := own.keys() & (SELECTION if from_ntuples(config) else regions[name].keys()):
             raise UserError(f"Region '{name}' takes its '{min(fixed)}' from {path}: remove it here.")

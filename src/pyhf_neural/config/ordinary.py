@@ -110,7 +110,7 @@ class OrdinarySystematic(Settings):
     hessian: WeightSet | None = None
     """As `replicas`, for symmetric Hessian eigenvectors, whose shifts from the nominal add in quadrature."""
     samples: OneOrMany[str] = []
-    """The samples that it varies, if not all. `sample` means the same."""
+    """The samples that it varies, if not all simulated ones. `sample` means the same."""
     regions: OneOrMany[str] = []
     """The regions in which it acts, if not all."""
     parameter: ParameterName | None = None
@@ -129,6 +129,8 @@ class OrdinarySystematic(Settings):
     """Makes the sides mirror images: with half their difference, or with the larger of their shifts in each bin."""
     prune: float = Field(default=0.0, ge=0, lt=1)
     """Drops a rate or shape effect on a sample that is below this fraction in every bin of a region."""
+    replace: bool = False
+    """Replaces the modifiers of this name that a sample already has, which are otherwise an error."""
 
     @model_validator(mode="before")
     @classmethod

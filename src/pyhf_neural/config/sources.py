@@ -35,6 +35,12 @@ def _a_name(name: str) -> str:
     return name
 
 
+def _factors(sides: tuple[float, float]) -> tuple[float, float]:
+    if max(sides) < 0.5 or min(sides) > 2:
+        raise ValueError(f"{list(sides)} are factors on the rate. For 6%, write [0.94, 1.06]")
+    return sides
+
+
 File = Annotated[Path, AfterValidator(_beside_the_file)]
 Location = Annotated[
     str | Path,
@@ -85,6 +91,8 @@ class Source(Settings):
             raise ValueError("give either files or parts")
         if self.sum_of_weights and not self.cross_section:
             raise ValueError("sum_of_weights needs a cross_section")
+        if len({leaf.era is None for leaf in self.leaves}) > 1:
+            raise ValueError("some parts name an era and some don't. List a part once for each era that it serves")
         if self.parts and (self.cross_section or self.friends):
             raise ValueError("with parts, give cross_section and friends for each part")
         return self
@@ -115,7 +123,7 @@ class SampleConfig(Source):
 
     normfactor: OneOrMany[ParameterName] = []
     """The name of a free parameter that scales the sample, or a list of several, which multiply."""
-    normsys: dict[ParameterName, tuple[PositiveFloat, PositiveFloat]] = {}
+    normsys: dict[ParameterName, Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_factors)]] = {}
     """Uncertainties of the rate, as `{name: [down, up]}`. For 6%, write `[0.94, 1.06]`."""
     regions: OneOrMany[str] = []
     """The regions that the sample appears in, if not all."""
@@ -124,6 +132,12 @@ class SampleConfig(Source):
     point: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")], float] = {}
     """Makes the sample one of a grid of signals, such as `{mass: 500}`. Each point is tested on its own, and samples
     with the same point are tested together."""
+    data_driven: bool = False
+    """The sample is made of weighted data, such as fakes from an inverted selection. It is not scaled by the
+    luminosity or its uncertainty, and only systematics that name it act on it."""
+    staterror: bool = True
+    """With `false`, the sample's MC statistics are left out of the regions' `staterror`. Use that for a signal whose
+    nominal strength is far from the fitted one, since HistFactory weighs each sample by its nominal yield."""
     region_cuts: bool = True
     """With `false`, only the sample's own cut applies, not the regions'. A sample's `Filter` does so in cabinetry."""
 

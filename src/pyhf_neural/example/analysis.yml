@@ -18,14 +18,24 @@ samples:
 systematics:
   Wjets_generator: {sample: Wjets, alternative: data/pythia.root, closure: [pTV, dRJJ]}
 
-# (b) The jet pT spectrum of W+jets with a 300 GeV Z', neither of which the unfolder is trained on.
-# The pseudo-data hold 5000 W+jets jets and 400 Z' jets, so mu_Zprime is 1 within its uncertainty.
+# (b) Whole events with a lepton, jets and MET: ttbar, and a 600 GeV W' that the unfolder is not trained on.
+# The pseudo-data hold both at the cross-sections below, so mu_Wprime is 1 within its uncertainty.
 unfolding:
-  train: data/training/*.parquet        # each file is one process
-  data: data/pseudodata/*.parquet
+  train: data/simulation/*.parquet      # each file is one process
+  collections:
+    lepton: {truth: GenLepton, reco: Lepton, cut: pt > 25 && abs(eta) < 2.5}
+    jet: {truth: GenJet, reco: Jet, cut: pt > 30 && abs(eta) < 2.5, extra: [btag]}
+    met: {truth: GenMET, reco: MET}
+  selection: Length$(lepton_pt) == 1 && Length$(jet_pt) >= 2 && met_pt > 20
+  data: data/recorded/*.parquet
   spectra:
-    jet_pt: {observable: pt, bins: [20, 30, 40, 52, 66, 84, 105, 130, 160, 200, 320]}
-  predictions:                          # truth level only; cross_section times luminosity is the number of jets
-    Wjets_jets: {files: data/wjets_truth.parquet, cross_section: 100, normfactor: norm_Wjets}
-    Zprime_jets: {files: data/zprime_truth.parquet, cross_section: 8, normfactor: mu_Zprime}
-  poi: mu_Zprime
+    mjj:
+      observable: mass(jet[0] + jet[1])
+      bins: [0, 80, 120, 170, 240, 320, 420, 600]
+      overflow: true
+      label: $m_{jj}$
+      unit: GeV
+  predictions:                          # truth level only
+    ttbar_events: {files: data/ttbar_generated.parquet, cross_section: 80, normfactor: norm_ttbar}
+    Wprime_events: {files: data/wprime_generated.parquet, cross_section: 20, normfactor: mu_Wprime}
+  poi: mu_Wprime

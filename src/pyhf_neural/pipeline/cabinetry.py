@@ -47,6 +47,14 @@ def check_names(config: Json) -> None:
             )
 
 
+def check_blinding(config: Json, blind: list[str]) -> None:
+    for sample in (sample for sample in config["Samples"] if blind and sample.get("Data") and "Filter" in sample):
+        raise UserError(
+            f"cabinetry applies the Filter of '{sample['Name']}' in place of the regions', so the events of "
+            f"'{blind[0]}', which is blind, would show in the others. Move it into the regions' filters."
+        )
+
+
 def _try_template(config: Json, *template: Any) -> None:
     """Read the first entries as cabinetry will, with uproot's own expressions."""
     if not from_ntuples(config):
@@ -69,6 +77,7 @@ def template_checks(path: Path, folder: Path) -> Iterator[tuple[str, Callable[[]
 
 def _build(path: Path, config: Json, blind: list[str]) -> Json:
     check_names(config)
+    check_blinding(config, blind)
     # Its histograms hold the blinded data, and must not replace those that the user made with it.
     with TemporaryDirectory() as scratch, calling_cabinetry(path) as cabinetry, np.errstate(all="ignore"):
         config = config | {"General": config["General"] | {"HistogramFolder": scratch}}

@@ -10,7 +10,7 @@ from pyhf_neural.config.analysis import Analysis, load_analysis
 from pyhf_neural.config.cabinetry import read_cabinetry
 from pyhf_neural.errors import UserError
 from pyhf_neural.pipeline import inputs, learned, ordinary, regions, unfolder, unfolding
-from pyhf_neural.pipeline.cabinetry import cabinetry_files, check_names, template_checks
+from pyhf_neural.pipeline.cabinetry import cabinetry_files, check_blinding, check_names, template_checks
 from pyhf_neural.pipeline.filling import Fill, Filled, Job, fill_together
 from pyhf_neural.pipeline.signals import signal_grid
 from pyhf_neural.workspace.files import editable
@@ -55,6 +55,7 @@ def _region_checks(analysis: Analysis, folder: Path) -> Iterator[Check]:
     if config := analysis.cabinetry:
         yield str(config), lambda: cabinetry_files(config, folder)
         yield str(config), lambda: check_names(read_cabinetry(config, folder))
+        yield str(config), lambda: check_blinding(read_cabinetry(config, folder), list(inputs.blind_regions(analysis)))
         yield from template_checks(config, folder)
     if analysis.is_built_here and analysis.regions:
         yield "", partial(regions.check_poi, analysis)
@@ -67,7 +68,7 @@ def _region_checks(analysis: Analysis, folder: Path) -> Iterator[Check]:
     yield "", partial(regions.check_units, heads)
     for name, systematic in analysis.ordinary.items():
         yield "", partial(ordinary.varied_samples, analysis, name)
-        for sample in systematic.samples or analysis.samples:
+        for sample in ordinary.named_samples(analysis, name):
             if inputs.binnings(analysis, sample, systematic.regions):
                 subject = f"Systematic '{name}' on '{sample}'"
                 yield from _fill_heads(partial(ordinary.job, analysis, name, sample), subject, {})

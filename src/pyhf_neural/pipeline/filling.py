@@ -26,23 +26,28 @@ log = logging.getLogger(__name__)
 class Fill:
     """One sample's histograms in some regions, under its own weights or under each member of a `weight_set`.
 
-    A `nominal` fill also records what the checks of a run need.
+    A `nominal` fill also records what the checks of a run need, such as which of the `selections` share events.
     """
 
     sample: Sample
     binnings: Mapping[str, Binning]
     weight_set: WeightSet | None = None
     nominal: bool = False
+    selections: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def expressions(self) -> list[str]:
         own = [*self.weight_set.factors, *self.weight_set.weights] if self.weight_set else []
-        return [*own, *(text for binning in self.binnings.values() for text in binning.expressions)]
+        return [
+            *own,
+            *self.selections.values(),
+            *(text for binning in self.binnings.values() for text in binning.expressions),
+        ]
 
     @property
     def description(self) -> list[Any]:
         regions = {name: _key(binning) for name, binning in self.binnings.items()}
-        return [self.sample, regions, self.weight_set]
+        return [self.sample, regions, self.weight_set, self.selections]
 
     def sums(self, chunk: Chunk) -> dict[str, Array]:
         """Everything here adds up over chunks.
@@ -72,8 +77,7 @@ class Fill:
 
     def _checks(self, chunk: Chunk) -> dict[str, Array]:
         """How many events each pair of regions shares, and the count and summed logarithm of each observable."""
-        sizes = np.array([len(binning.axis) for binning in self.binnings.values()])
-        inside = (np.array(self._indices(chunk)) < sizes[:, None]).astype(np.float32)
+        inside = np.array([chunk.passes(cut) for cut in self.selections.values()], np.float32).reshape(-1, len(chunk))
         magnitudes = []
         for binning in self.binnings.values():
             values = chunk.values(expression_of(binning.axis), where=chunk.passes(binning.cut))
@@ -120,12 +124,13 @@ class Filled:
         def by_region(key: str, empty: Array) -> dict[str, Array]:
             return dict(zip(names, np.split(np.array(sums.get(key, empty)), ends[:-1], axis=-1), strict=True))
 
+        cuts = list(fill.selections)
         magnitudes = zip(names, sums.get("magnitudes", ()), strict=False)
         return cls(
             by_region("yields", np.zeros((1, ends[-1]))),
             np.array(sums.get("totals", [0.0])),
             by_region("squares", np.zeros(ends[-1])),
-            [(names[i], names[j]) for i, j in np.argwhere(np.triu(sums.get("shared", [[0]]), 1))],
+            [(cuts[i], cuts[j]) for i, j in np.argwhere(np.triu(sums["shared"] if cuts and sums else [[0]], 1))],
             {name: float(np.exp(logs / count)) for name, (count, logs) in magnitudes if count},
         )
 

@@ -1,5 +1,6 @@
 """The inference of a run: everything that its report shows about one workspace."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from pyhf_neural.fitting.results import Result
 from pyhf_neural.pipeline.likelihoods import Likelihood
 from pyhf_neural.pipeline.steps import Steps
 from pyhf_neural.storage import read_json, write_json
+
+log = logging.getLogger(__name__)
 
 # The parameters that carry an unfolded spectrum's covariance, which mean nothing one by one.
 UNFOLDING = ["unfolding_*"]
@@ -36,6 +39,7 @@ def _write_fits(workspace: Path, validation: list[str], learned: list[str], is_s
             results[name] = compute()
         except UserError as error:
             missing[name] = str(error)
+            log.warning("There is no %s. %s", name, error)
     contents = {name: result.to_json() for name, result in results.items()} | ({"missing": missing} if missing else {})
     for name, content in contents.items():
         write_json(workspace.with_name(f"{name}.json"), content)

@@ -3,15 +3,17 @@
 import filecmp
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import combinations, permutations
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from pyhf_neural.config.analysis import Analysis
+from pyhf_neural.config.objects import layout_of
 from pyhf_neural.config.ordinary import Change
 from pyhf_neural.config.regions import Region
-from pyhf_neural.config.sources import Source
+from pyhf_neural.config.sources import SampleConfig, Source
 from pyhf_neural.errors import UserError, unknown
 from pyhf_neural.events.histograms import Binning, make_axis
 from pyhf_neural.events.locations import expand
@@ -48,17 +50,46 @@ def _sample(analysis: Analysis, leaf: Source, *, recorded: bool) -> Sample:
     )
 
 
+def _refuse_repeats(leaves: Sequence[Source], parts: Sequence[Sample]) -> None:
+    """Two parts may read one file for different eras, with different weights, or each with a cut of its own."""
+    for (one, first), (other, second) in combinations(zip(leaves, parts, strict=True), 2):
+        alike = (first.tree, first.weight) == (second.tree, second.weight) and (first.recorded or one.era == other.era)
+        split = (
+            one.cut
+            and other.cut
+            and not any(a == b or f"passes({a})" in b for a, b in permutations([one.cut, other.cut]))
+        )
+        if alike and not split and (twice := set(expand(one.files)) & set(expand(other.files))):
+            raise UserError(f"{min(map(str, twice))} is in two parts, which would count its events twice.")
+
+
 def _joined(analysis: Analysis, leaves: Sequence[Source], *, recorded: bool) -> Sample:
-    sample = Sample.joined([_sample(analysis, leaf, recorded=recorded) for leaf in leaves])
+    parts = [_sample(analysis, leaf, recorded=recorded) for leaf in leaves]
+    _refuse_repeats(leaves, parts)
+    sample = Sample.joined(parts)
     if recorded:
         return _without_blind_events(analysis, sample)
     _refuse_recorded_events(analysis, sample)
     return sample
 
 
+def _for(analysis: Analysis, source: Source) -> Analysis:
+    """A background from data has no generator weight, and is already at the data's luminosity."""
+    if isinstance(source, SampleConfig) and source.data_driven:
+        return analysis.model_copy(
+            update={
+                "luminosity": 1.0,
+                "eras": {},
+                "layout": None,
+                "tree": analysis.tree or layout_of(analysis.layout).tree,
+            }
+        )
+    return analysis
+
+
 def simulated(analysis: Analysis, source: Source) -> Sample:
     """A simulated sample, scaled to the luminosity."""
-    return _joined(analysis, source.leaves, recorded=False)
+    return _joined(_for(analysis, source), source.leaves, recorded=False)
 
 
 def observed(analysis: Analysis, source: Source) -> Sample:
@@ -123,6 +154,7 @@ def _same_events(analysis: Analysis, leaf: Source, change: Change, *, recorded: 
 
 def varied(analysis: Analysis, source: Source, change: Change, *, name: str = "", recorded: bool = False) -> Sample:
     """One side of a variation of the sample called `name`."""
+    analysis = _for(analysis, source)
     change = change.model_copy(update={"files": _renamed(change.files, "{sample}", name)})
     leaves = _other_sample(source, change).leaves if change.is_other_sample else source.leaves
     if change.files or change.tree:

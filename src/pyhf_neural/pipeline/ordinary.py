@@ -1,5 +1,6 @@
 """Ordinary systematics: which histograms they need, and the variations that those become."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from pyhf_neural.storage import file_name
 from pyhf_neural.workspace.modifiers import Injection
 from pyhf_neural.workspace.shaping import principal_shifts, smoothed, symmetrised
 
+# No variation of weights or of the generator triples a whole sample. Beyond that, a normalisation is missing.
+LARGEST_RATIO = 3
+
 
 class Members(NamedTuple):
     """One sample in one region: its nominal yields, and a row for each side or member of a systematic."""
@@ -27,11 +31,13 @@ class Members(NamedTuple):
     varied: Array
 
 
+def named_samples(analysis: Analysis, name: str) -> list[str]:
+    return analysis.ordinary[name].samples or [key for key, each in analysis.samples.items() if not each.data_driven]
+
+
 def varied_samples(analysis: Analysis, name: str) -> list[str]:
     systematic = analysis.ordinary[name]
-    acts = {
-        each: inputs.binnings(analysis, each, systematic.regions) for each in systematic.samples or analysis.samples
-    }
+    acts = {each: inputs.binnings(analysis, each, systematic.regions) for each in named_samples(analysis, name)}
     idle = [each for each in systematic.samples if not acts[each]]
     if idle or not any(acts.values()):
         raise UserError(
@@ -67,8 +73,20 @@ def _rescaled(varied: Array, totals: Array, wanted: float) -> Array:
     return varied * (wanted / totals)[:, None]
 
 
+def _check_totals(systematic: OrdinarySystematic, sample: str, nominal: float, totals: Array) -> None:
+    sides = systematic.sides.values()
+    by_branch = any(side.weight or side.is_other_sample or re.search("[A-Za-z]", side.factor or "") for side in sides)
+    if systematic.effect == "full" and (by_branch or systematic.weight_set) and nominal > 0:
+        for ratio in (ratio for ratio in totals / nominal if not 1 / LARGEST_RATIO < ratio < LARGEST_RATIO):
+            raise UserError(
+                f"it multiplies the total of '{sample}' by {ratio:.3g}. A 'weight' must hold the generator weight too, "
+                "a 'factor' must not, and other files need their normalisation. To ignore totals, set 'effect'."
+            )
+
+
 def _members(systematic: OrdinarySystematic, sample: str, nominal: Filled, sides: list[Filled]) -> Iterator[Members]:
     totals = np.concatenate([side.totals for side in sides])
+    _check_totals(systematic, sample, nominal.totals[0], totals)
     for region in sides[0].yields:
         centre, varied = nominal.yields[region][0], np.concatenate([side.yields[region] for side in sides])
         if not (centre.any() or varied.any()):
@@ -132,10 +150,9 @@ def _inject(
         ]
         _check_size(name, systematic, templates)
         by_template = _sides(systematic, templates)
-    # An envelope of shapes has a total of its own, which is part of the envelope.
-    effect: Effect = "shape" if systematic.effect == "shape" and not systematic.envelope else "full"
+    effect: Effect = "shape" if systematic.effect == "shape" else "full"
     for (sample, region, nominal, _), by_suffix in zip(templates, by_template, strict=True):
-        injection = shared.on(sample, effect=effect, prune=systematic.prune, filled=True)
+        injection = shared.on(sample, effect=effect, prune=systematic.prune, replace=systematic.replace, filled=True)
         own = f"_{sample}" * systematic.per_sample + f"_{region}" * systematic.per_region
         for suffix, sides in by_suffix.items():
             up, *down = (smoothed(nominal, side) if systematic.smooth else side for side in sides)

@@ -40,7 +40,11 @@ class Regions:
 
 def sample_job(analysis: Analysis, name: str) -> Job:
     with about(f"Sample '{name}'"):
-        fill = Fill(inputs.simulated(analysis, analysis.samples[name]), inputs.binnings(analysis, name), nominal=True)
+        sample = inputs.simulated(analysis, analysis.samples[name])
+        # Regions that the sample is not listed in count too: the data would be in both.
+        regions = {key: inputs.binning(region) for key, region in analysis.regions.items() if region.observable}
+        selections = {key: each.selection for key, each in regions.items() if sample.has(each.expressions)}
+        fill = Fill(sample, inputs.binnings(analysis, name), nominal=True, selections=selections)
     return Job(f"histograms of '{name}'", f"sample.{file_name(name)}", [fill])
 
 
@@ -142,6 +146,10 @@ def _built(analysis: Analysis, nominals: dict[str, Filled], data: Filled | None)
             if name in spare:
                 config = analysis.samples[name]
                 channel["samples"].append(entry(name, channel["name"], histogram, config.normfactor, config.normsys))
+        for sample in channel["samples"]:
+            config = analysis.samples[sample["name"]]
+            unwanted = ["lumi"] * config.data_driven + ["staterror"] * (not config.staterror)
+            sample["modifiers"] = [each for each in sample["modifiers"] if each["type"] not in unwanted]
     return spec
 
 

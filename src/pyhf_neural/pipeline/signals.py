@@ -57,6 +57,10 @@ def _patch_name(samples: list[str]) -> str:
 def _from_samples(analysis: Analysis, spec: Json) -> SignalGrid:
     points, background = _points(analysis), editable(spec)
     labels, poi = list(analysis.samples[points[0][0]].point), spec["measurements"][0]["config"]["poi"]
+    for sample in (sample for channel in spec["channels"] for sample in channel["samples"]):
+        is_scaled = any(modifier["name"] == poi for modifier in sample["modifiers"])
+        if is_scaled and not any(sample["name"] in names for names in points):
+            raise UserError(f"Sample '{sample['name']}' has the normfactor '{poi}', so it needs a point of the grid.")
     patches: list[Json] = []
     for names in points:
         added = [

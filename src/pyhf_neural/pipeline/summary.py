@@ -51,4 +51,4 @@ def summary(files: Json) -> list[Headline]:
         for key, data in (("observed", "observed"), ("expected", f"expected if {poi} = 1")):
             if significance[key] is not None:
                 rows.append(Headline("Significance", f"{significance[key]:.2f} sigma", data))
-    return rows
+    return rows + [Headline(name.capitalize(), "does not exist", "see the report") for name in files.get("missing", ())]

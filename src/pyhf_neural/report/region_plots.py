@@ -45,7 +45,9 @@ def _stack(
     figure.set_layout_engine(None)
     figure.subplots_adjust(left=0.15, right=0.96, bottom=0.115, top=0.94, hspace=0.07)
     below = np.zeros(len(total))
-    for sample in (sample for sample in looks if np.any(stage["samples"].get(sample, 0))):
+    # A negative signal goes on top, where it doesn't pull the others down.
+    filled = [sample for sample in looks if np.any(stage["samples"].get(sample, 0))]
+    for sample in sorted(filled, key=lambda sample: sum(stage["samples"][sample]) < 0):
         top.stairs(below + stage["samples"][sample], edges, baseline=below, fill=True, **looks[sample])
         below = below + stage["samples"][sample]
     band(top, edges, total, errors, label="Uncertainty", **HATCHED)
