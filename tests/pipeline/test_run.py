@@ -152,6 +152,7 @@ def test_report_is_self_contained(small_run):
     page = (small_run / "out/report.html").read_text()
     assert page.index("Verdict") < page.index("upper limit on mu") < page.index('id="Yields"') < page.index('id="Fits"')
     assert "unfolding_unfolded" not in page
+    assert "staterror_" not in page
     assert (
         page.count("<img")
         == page.count('src="data:image/png')

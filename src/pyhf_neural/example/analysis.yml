@@ -9,8 +9,8 @@ objects:
   jet: {prefix: Jet, extra: [flavour]}
   met: {prefix: MET}
 regions:
-  SR_2jet: {cut: nJetsAll == 2, observable: mJJ, bins: {start: 20, stop: 300, count: 14}}
-  SR_3jet: {cut: nJetsAll == 3, observable: mJJ, bins: {start: 20, stop: 300, count: 7}}
+  SR_2jet: {cut: nJetsAll == 2, observable: mJJ, bins: {start: 20, stop: 300, count: 14}, label: '$m_{jj}$', unit: GeV}
+  SR_3jet: {cut: nJetsAll == 3, observable: mJJ, bins: {start: 20, stop: 300, count: 7}, label: '$m_{jj}$', unit: GeV}
 samples:
   WH: {files: data/wh.root, scale: 1000, normfactor: mu}
   Wjets: {files: data/sherpa.root}

@@ -1,5 +1,6 @@
 """The inference of a run: everything that its report shows about one workspace."""
 
+import fnmatch
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +17,8 @@ from pyhf_neural.storage import read_json, write_json
 
 log = logging.getLogger(__name__)
 
-# The parameters that carry an unfolded spectrum's covariance, which mean nothing one by one.
-UNFOLDING = ["unfolding_*"]
+# These carry a covariance, and mean nothing one by one.
+FOLDED = {"unfolding": "unfolding_*", "MC statistics": "staterror_*"}
 
 
 def _write_fits(workspace: Path, validation: list[str], learned: list[str], is_search: bool) -> list[Path]:
@@ -26,10 +27,10 @@ def _write_fits(workspace: Path, validation: list[str], learned: list[str], is_s
     results: dict[str, Result] = {"fit": inference.fit(), "yields": inference.yields()}
     optional: dict[str, Callable[[], Result]] = {}
     if inference.poi:
-        unfolded = UNFOLDING * any(name.startswith("unfolding_") for name in inference.parameter_names)
+        fold = {group: [names] for group, names in FOLDED.items() if fnmatch.filter(inference.parameter_names, names)}
         results |= {
-            "scan": inference.scan(statistical=unfolded),
-            "ranking": inference.ranking(per_bin=False, fold={"unfolding": unfolded} if unfolded else None),
+            "scan": inference.scan(statistical=fold.get("unfolding", ())),
+            "ranking": inference.ranking(per_bin=False, fold=fold),
             "impacts": inference.impacts({"DSNN": [name for name in learned if name in inference.parameter_names]}),
         }
         optional = {"limit": inference.limit, "significance": inference.significance} if is_search else {}

@@ -50,5 +50,5 @@ def summary(files: Json) -> list[Headline]:
     if significance := files.get("significance"):
         for key, data in (("observed", "observed"), ("expected", f"expected if {poi} = 1")):
             if significance[key] is not None:
-                rows.append(Headline("Significance", f"{significance[key]:.2f} sigma", data))
+                rows.append(Headline(f"Significance of {poi}", f"{significance[key]:.2f} sigma", data))
     return rows + [Headline(name.capitalize(), "does not exist", "see the report") for name in files.get("missing", ())]
