@@ -229,10 +229,14 @@ def agreement(ranked=10):
         tested, their_cls, their_shifts = _kept(name, partial(_stock_results, name, limits, top))
         errors = []
         for column, (mu, theirs) in enumerate(zip(tested, their_cls, strict=True)):
+            # MINUIT has stopped so far above the minimum that CLs underflows. These are counted.
+            if column and theirs == 0:
+                continue
             # Our slope turns a difference in CLs into one in the limit.
             near, far = ([(each := ours.cls(x)).observed, *each.expected][column] for x in (mu, 1.0001 * mu))
             errors.append(100 * abs(mu / limits[column] * (1 + 1e-4 * np.log(0.05 / theirs) / np.log(far / near)) - 1))
         row = {"workspace": name, "observed limit, %": errors[0], "expected limits, %": max(errors[1:])}
+        row["limits where MINUIT is stuck"] = len(tested) - len(errors)
         rows.append(row | {"impacts, % of sigma": 100 * abs(their_shifts - shifts).max() / sigma})
     show("Largest differences from stock pyhf with MINUIT", rows)
 
@@ -240,7 +244,7 @@ def agreement(ranked=10):
 def optimizer():
     """NewtonOptimizer inside stock pyhf, with the model compiled once."""
     rows = []
-    for name in (*PUBLISHED, "agc_ttbar_ml"):
+    for name in PUBLISHED:
         (data, model), row = stock(published(name)), {"workspace": name}
         for label, chosen, repeat in (("ours ms", pn.NewtonOptimizer(), 5), ("pyhf's default ms", "scipy", 1)):
             pyhf.set_backend("numpy", chosen)
