@@ -128,3 +128,15 @@ def test_the_marks_of_version_2_are_read():
     path = ROOT / "tests/fixtures/v2/marked_workspace.json"
     assert pn.made_up(pn.load_workspace(path)) == {"CR": "asimov", "SR": "blind"}
     assert (pn.fit(path).kind, pn.fit(path)["norm"].value) == ("expected", approx(1.2))
+
+
+@pytest.mark.parametrize("toys", [None, 400])
+def test_asimov_data_do_not_reach_expected_results(toys):
+    # A large signal in the made-up data would pull the background up.
+    spec = counting(50, 20, 0, normsys("rate", 0.3))
+    made_up, blind = pn.Inference(pn.Inference(spec).asimov(2)), pn.Inference(spec, blind="SR")
+    assert made_up.cls(0.3, toys=toys).expected == approx(blind.cls(0.3, toys=toys).expected)
+    assert made_up.significance().expected == approx(blind.significance().expected)
+    limit, real = made_up.limit(), pn.Inference(counting(50, 20, 120, normsys("rate", 0.3))).limit()
+    assert (limit.injected, *limit.expected) == approx((real.observed, *blind.limit().expected))
+    assert np.interp(limit.injected, limit.scan["values"], limit.scan["injected"]) == approx(0.05, abs=1e-4)

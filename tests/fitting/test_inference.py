@@ -9,7 +9,7 @@ import numpy as np
 import pyhf
 import pytest
 import toys
-from fitting.examples import counting, deviance, histosys, modifier, normsys, sample, workspace
+from fitting.examples import counting, deviance, histosys, hostile, modifier, normsys, sample, workspace
 from pytest import approx  # noqa: PT013
 from scipy.optimize import brentq
 from scipy.stats import chi2
@@ -192,6 +192,10 @@ def test_no_events_give_the_profiles_width(signal):
     assert inference.impacts().groups["data statistics and free factors"] == approx(0.5 / signal, rel=1e-4)
 
 
+def test_a_slope_too_gentle_for_the_tolerance_still_ends_on_its_bound():
+    assert pn.fit(counting(1e-18, 0.5, 0, normsys("rate", 0.1)))["mu"].value == 0
+
+
 def test_free_factors_of_empty_bins():
     result = pn.fit(workspace({"CR": ([0, 9], sample("b", [4, 3], modifier("free", "shapefactor")))}, poi=""))
     assert (*result["free[0]"], *result["free[1]"]) == approx((0, 1 / 8, 3, 1), rel=1e-4)
@@ -246,10 +250,9 @@ def test_a_fit_that_presses_a_nearly_empty_bin_against_zero():
 
 
 def test_a_narrow_curved_valley():
-    # A billion events fix the product of three factors, and only the constraints choose among its solutions.
-    signal = sample("s", [1e9], modifier("mu", "normfactor"), normsys("a", 0.3), modifier("b", "shapesys", [2e8]))
-    shifted = {"name": "a", "auxdata": [1.0]}, {"name": "b", "auxdata": [40.0]}
-    assert pn.fit(workspace({"SR": ([1.3e9], signal)}, *shifted))["mu"].value == approx(25 / 40, rel=1e-3)
+    # 6e8 events fix the product of four factors, and only their constraints choose among its solutions.
+    ensemble = pn.Inference(hostile(82)).toys(20)
+    assert ensemble.pulls.mean() == approx(0, abs=3 / np.sqrt(20))
 
 
 def test_a_refit_that_finds_a_deeper_minimum_replaces_the_best_fit(monkeypatch):

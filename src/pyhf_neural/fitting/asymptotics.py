@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import erfcx, log_ndtr
 
-from pyhf_neural.aliases import Array, Json
+from pyhf_neural.aliases import Array
 from pyhf_neural.errors import UserError
 from pyhf_neural.fitting import minimiser, roots
-from pyhf_neural.fitting.hypotheses import SignalTests
+from pyhf_neural.fitting.hypotheses import WIDER, SignalTests
 from pyhf_neural.fitting.likelihood import NOTHING
 from pyhf_neural.fitting.newton import Minima, within
 from pyhf_neural.fitting.optimum import UNDERCUT
@@ -112,14 +112,15 @@ class Asymptotics:
         # The Asimov data's free fit meets every measurement, so its deviance is 0.
         return np.maximum(asimov.deviance, 0), tests.q_tilde(real) if len(on_data) else on_data
 
-    def log_curves(self, values: Array, *, twice: bool = False) -> tuple[Array | None, Array]:
-        """log(CLs) at each value: of the data, and expected as (values, 5)."""
+    def curves(self, values: Array, *, twice: bool = False) -> tuple[Array | None, Array]:
+        """CLs at each value: of the data, and expected as (values, 5)."""
         q_asimov, q = self._statistics(values, values if self.tests.has_data else values[:0], twice=twice)
-        return log_cls(q, q_asimov) if self.tests.has_data else None, log_expected_cls(q_asimov[:, None], SIGMAS)
+        on_data = np.exp(log_cls(q, q_asimov)) if self.tests.has_data else None
+        return on_data, np.exp(log_expected_cls(q_asimov[:, None], SIGMAS))
 
     def cls(self, mu: float) -> Bands:
-        on_data, expected = self.log_curves(np.array([mu]), twice=True)
-        return Bands(None if on_data is None else float(np.exp(on_data[0])), np.exp(expected[0]).tolist())
+        on_data, expected = self.curves(np.array([mu]), twice=True)
+        return Bands(None if on_data is None else float(on_data[0]), expected[0].tolist())
 
     def _excess(self, rows: Array, values: Array, level: float, *, twice: bool = False) -> Array:
         """Rises through 0 at the limit, nearly linearly. Rows 0 to 4 are the expected limits, and row 5 the data's."""
@@ -162,14 +163,12 @@ class Asymptotics:
             )
         return Bands(float(limits[-1]) if tests.has_data else None, limits[: len(SIGMAS)].tolist())
 
-    def curve(self, limits: Bands) -> Json:
-        """CLs around the limits, for a plot."""
+    @staticmethod
+    def values_around(limits: Bands) -> Array:
+        """Where to draw CLs."""
         ends = np.array([*limits.expected, *([] if limits.on_data is None else [limits.on_data])])
         ends = ends[np.isfinite(ends)]
-        values = np.union1d(np.linspace(0, 1.15 * ends.max(), CURVE_POINTS + 1)[1:], ends)
-        on_data, expected = self.log_curves(values)
-        observed = None if on_data is None else np.exp(on_data).tolist()
-        return {"values": values.tolist(), "observed": observed, "expected": np.exp(expected).tolist()}
+        return np.union1d(np.linspace(0, 1.15 * ends.max(), CURVE_POINTS + 1)[1:], ends)
 
 
 def significances(tests: SignalTests) -> tuple[float | None, float]:
@@ -177,4 +176,4 @@ def significances(tests: SignalTests) -> tuple[float | None, float]:
     on_data = float(np.sqrt(tests.above_free(tests.conditional(0.0))[0])) if tests.has_data else None
     asimov = tests.problem.with_data(tests.asimov(1.0))
     found = asimov.profile(tests.conditional(1.0).x, np.array([tests.poi]), np.zeros((1, 1)), twice=True)
-    return on_data, float(np.sqrt(max(asimov.required(found, f" at {tests.name} = 0").deviance[0], 0)))
+    return on_data, float(np.sqrt(max(asimov.required(found, f" at {tests.name} = 0. {WIDER}").deviance[0], 0)))

@@ -12,6 +12,7 @@ from pyhf_neural.fitting.problem import Problem
 
 # A signal of less than this many events changes no test statistic.
 NOTICEABLE = 1e-3
+WIDER = "A test of the signal needs some background there: use wider bins"
 
 
 class SignalTests:
@@ -34,7 +35,7 @@ class SignalTests:
         if mu not in self._conditional:
             start = self._visible.start[None]
             found = self._visible.profile(start, np.array([self.poi]), np.array([[mu]]))
-            self._conditional[mu] = self._visible.required(found, f" at {self.name} = {mu:g}")
+            self._conditional[mu] = self._visible.required(found, f" at {self.name} = {mu:g}. {WIDER}")
         return self._conditional[mu]
 
     def asimov(self, mu: float) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
-from pyhf_neural.aliases import Array, Json
+from pyhf_neural.aliases import Array
 from pyhf_neural.errors import UserError, about
 from pyhf_neural.fitting.asymptotics import SIGMAS, Bands
 from pyhf_neural.fitting.hypotheses import SignalTests
@@ -219,8 +219,10 @@ class ToyTests:
             raise UserError(f"CLs from {self.count} toys does not fall to {level:.3g}, so there is no limit.")
         return self._bands(limits)
 
-    def curve(self) -> Json:
-        values = sorted(self._tested)
-        table = np.array([self._tested[mu] for mu in values])
-        observed = table[:, -1].tolist() if self.tests.has_data else None
-        return {"values": values, "observed": observed, "expected": table[:, : len(SIGMAS)].tolist()}
+    def values_around(self, limits: Bands) -> Array:
+        """Where to draw CLs: at the values that the search for these limits tested."""
+        return np.array(sorted(self._tested))
+
+    def curves(self, values: Array) -> tuple[Array | None, Array]:
+        table = np.array([self._cls(mu) for mu in values])
+        return table[:, -1] if self.tests.has_data else None, table[:, : len(SIGMAS)]
