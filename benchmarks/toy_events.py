@@ -22,7 +22,7 @@ def events(size, rng, slope=50.0, peak=None):
     shape = (size, 3)
     pt, eta = 22 + rng.exponential(slope, shape), rng.normal(0, 1, shape)
     if peak:
-        pt = peak * rng.lognormal(0, 0.12, shape)
+        pt = peak * rng.lognormal(0, 0.3, shape)
     phi, charge = rng.uniform(-np.pi, np.pi, shape), rng.choice([-1, 1], shape)
     true = np.arange(3) < rng.integers(2, 4, (size, 1))
     met = -(pt * true * np.exp(1j * phi)).sum(axis=1)

@@ -32,7 +32,7 @@ GAP_ROWS, NOISE_ROWS = 40_000, 8000
 WAVE_WIDTHS, FIRMNESS = (0.01, 0.005), 1.0
 # The prior changes a draw's log weight by at most this within its event. Larger ratios belong to rare responses, such
 # as a hard jet that is missed, whose rates depend on the process in ways that no weight of the truth can follow.
-REACH = 1.0
+REACH = 1.5
 # A gap's variance is raised by CAUTION times that of an independent sample, since a few large weights can dominate it.
 NOISE_FLOOR, CAUTION = 1e-3, 0.8
 # The reweighted simulation's yield and the draws' own count equally when the former has this effective size. Data say

@@ -16,8 +16,8 @@ CODES = 96
 ABSENT = CODES
 # A collection's leading objects are those that this share of the events have, up to MOST_LEADING.
 COMMON, MOST_LEADING = 0.02, 5
-# The waves on an observable, and on a mass, which can have a resonance or an edge. The prior needs only what the
-# data can resolve, while corrections to the draws need all that the simulated truth shows.
+# The waves on an observable, and on a mass, an object's pT or a feature, which can have a peak or an edge. The prior
+# needs only what the data can resolve, while corrections to the draws need all that the simulated truth shows.
 COARSE, FINE = (5, 16), (8, 36)
 # A quantity with no more values than this has one code for each.
 FEW_VALUES = 12
@@ -112,9 +112,10 @@ class Descriptors:
     @cached_property
     def waves(self) -> list[Array]:
         """For each observable, (codes, waves): cosines over its bins, less their mean in the training."""
-        tables = []
+        settings, tables = self.side.settings, []
+        peaked = ("mass", "mt", *settings.features, *(f"{name}_pt" for name in settings.collections))
         for name, filling in self.filling.items():
-            count = min(len(filling) - 1, (COARSE if self.loose else FINE)[name.startswith(("mass", "mt"))])
+            count = min(len(filling) - 1, (COARSE if self.loose else FINE)[name.startswith(peaked)])
             table = np.cos(np.pi * np.outer((np.arange(len(filling)) + 0.5) / len(filling), np.arange(1, count + 1)))
             table = (table - filling @ table) / np.sqrt(self.widths[name])
             tables.append(np.pad(table, ((0, CODES + 1 - len(table)), (0, 0))).astype(np.float32))

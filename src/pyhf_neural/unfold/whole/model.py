@@ -31,7 +31,7 @@ BLOCK = 8192, 32_768
 # The seed of the simulation's own draws, which no user's draws share.
 OWN_SEED = 2**40
 # Data have a tighter skim than the training if no object is within SOFTEST of the margin, where so many are expected.
-SOFTEST, PLAINLY_MISSING = 1.15, 40
+SOFTEST, PLAINLY_MISSING = 1.3, 25
 LEVELS = {"truth": "truth", "fiducial": "truth", "reco": "reco"}
 
 
