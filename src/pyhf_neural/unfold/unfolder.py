@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial, reduce
 from operator import add
+from pathlib import PurePosixPath
 from typing import Any, Self
 
 import awkward as ak
@@ -163,7 +164,7 @@ class Unfolder:
         weights = [part.weight for sample in samples for part in sample.parts if part.weight != "1"]
         layout = Layout(tree=samples[0].tree or self._layout.tree, weight=next(iter(weights), None))
         cut = cuts.pop() if len(cuts) == 1 else None
-        self._trained = Trained(model, layout, cut, [str(sample) for sample in samples], loss, closure)
+        self._trained = Trained(model, layout, cut, _names(samples), loss, closure)
         return self
 
     def save(self, path: PathLike) -> None:
@@ -295,6 +296,12 @@ class Unfolder:
 
     spectrum = measure
     unbinned = write_unbinned
+
+
+def _names(samples: Sequence[Sample]) -> list[str]:
+    """Each sample's first file name, without its folder. Arrays and repeated names get their place in the list."""
+    stems = [PurePosixPath(str(sample.files[0])).stem if sample.files else "process" for sample in samples]
+    return [stem if stems.count(stem) == 1 else f"{stem} {place}" for place, stem in enumerate(stems, start=1)]
 
 
 def _summary(model: Model, rows: Rows) -> Summary:

@@ -13,23 +13,19 @@ from pyhf_neural.unfold.model import Parts
 from pyhf_neural.unfold.objects.corrections import Odds
 from pyhf_neural.unfold.objects.model import ObjectModel, ObjectNetworks
 from pyhf_neural.unfold.objects.moments import Grid
-from pyhf_neural.unfold.objects.networks import FramedPosterior
+from pyhf_neural.unfold.objects.networks import PROBES, SMALL_DISPLACEMENT, FramedPosterior
 from pyhf_neural.unfold.objects.prior import Binning
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.objects.training import find_regularities, learn_corrections, training_vectors
 from pyhf_neural.unfold.quantities import Regularities
 from pyhf_neural.unfold.table import Simulation
 
-# A diffusion that moves draws by less than this many widths only polishes them. One that makes a second mode moves
-# them several times as far.
-SMALL_DISPLACEMENT = 0.25
-PROBES = 2000
-
 
 def load_objects(settings: UnfolderSettings, table: Simulation, header: Json, parts: Parts) -> ObjectModel:
     with seeded(0):
         networks = ObjectNetworks(settings, Regularities.from_json(header["regular"]), **header["shape"])
     restore(networks, parts["network"])
+    networks.posterior.diffusion = replace(networks.posterior.diffusion, steps=header["sampler_steps"])
     grids = Grid(parts["prior"]["low"], parts["prior"]["high"]), Grid(**parts["grid"])
     binning = Binning(networks.truth, networks.reco, *grids, header["axes"], parts["prior"]["shapes"])
     return ObjectModel(settings, table, networks.to(device()), binning, header["guide_suffices"])
@@ -49,6 +45,7 @@ def load_version_1(settings: UnfolderSettings, header: Json, parts: Parts) -> Ob
     table = _table_of(parts["pairs"])
     regular, axes = find_regularities(table, settings), Space(list(settings.kinds.values())).open
     header = header | {"regular": regular.to_json(), "axes": axes, "guide_suffices": False}
+    header["sampler_steps"] = 500 if settings.preset == "paper" else 3
     model = load_objects(settings, table, header, parts)
     networks = model.networks
     vectors = training_vectors(networks, table, settings.conditioning == "six", header["seed"])
@@ -63,5 +60,9 @@ def load_version_1(settings: UnfolderSettings, header: Json, parts: Parts) -> Ob
         return model
     rows = np.flatnonzero(table.passes_reco)[:: max(1, len(table) // PROBES)]
     noise = np.random.default_rng(0).standard_normal((len(rows), 1, networks.posterior.noise_size))
-    moved = networks.posterior.displacement(*map(networks.tensor, (table.reco[rows], vectors[rows], noise)))
-    return replace(model, guide_suffices=moved < SMALL_DISPLACEMENT)
+    released = networks.posterior.diffusion
+    moved = networks.posterior.settle_sampler(*map(networks.tensor, (table.reco[rows], vectors[rows], noise)))
+    if moved >= SMALL_DISPLACEMENT:
+        return model
+    networks.posterior.diffusion = released
+    return replace(model, guide_suffices=True)

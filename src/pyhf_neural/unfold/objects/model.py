@@ -157,4 +157,7 @@ class ObjectModel(Model):
         header = {"shape": self.networks.shape, "regular": self.networks.regular.to_json(), "axes": self.binning.axes}
         prior = asdict(self.binning.truth_grid) | {"shapes": self.binning.shapes}
         parts = {"network": state_of(self.networks), "grid": asdict(self.binning.reco_grid), "prior": prior}
-        return header | {"guide_suffices": self.guide_suffices}, parts
+        return header | {
+            "guide_suffices": self.guide_suffices,
+            "sampler_steps": self.networks.posterior.diffusion.steps,
+        }, parts

@@ -17,6 +17,11 @@ from pyhf_neural.unfold.transforms import tail_weight
 
 LogWeight = Callable[[Tensor], Tensor]
 ROWS = 4096
+# The sampler takes the fewest of these steps that put its draws within SAMPLER_ERROR widths of the last one's.
+SAMPLER_STEPS, SAMPLER_ERROR, PROBES = (3, 6, 12, 24), 0.02, 2000
+# A diffusion that moves draws by less than this many widths only polishes them. One that moves them further, as to make
+# a second mode, has much more to learn, and is trained for longer.
+SMALL_DISPLACEMENT = 0.25
 
 
 class Examples(NamedTuple):
@@ -99,7 +104,7 @@ class FramedPosterior(ObjectPosterior):
         target, inputs = (points + gap)[:, None], torch.cat([self.reco.inputs(points), moments], dim=1)
         batch = min(4096, max(512, len(truth) // 50))
         epochs = 90 if moments.shape[1] else 40
-        steps = steps or min(8000, max(600, epochs * len(truth) // batch))
+        chosen, steps = bool(steps), steps or min(8000, max(600, epochs * len(truth) // batch))
 
         draw = batches(rng, batch, inputs, points, target, weight)
 
@@ -119,7 +124,14 @@ class FramedPosterior(ObjectPosterior):
             ).mean()
 
         denoiser = nn.ModuleList([self.context, self.state, self.time, self.hidden, self.out])
-        return train(denoiser, diffusion_loss, steps=steps, rate=5e-3, decay=0.02, label="Training the diffusion")
+        curve = train(denoiser, diffusion_loss, steps=steps, rate=5e-3, decay=0.02, label="Training the diffusion")
+        some = slice(None, None, max(1, len(reco) // PROBES))
+        noise = torch.randn(latent[some].shape, generator=rng, device=reco.device)
+        moved = self.settle_sampler(reco[some], moments[some], noise)
+        if moved > SMALL_DISPLACEMENT and not chosen:
+            train(denoiser, diffusion_loss, steps=3 * steps, rate=1e-2, decay=0.02, label="Training the diffusion")
+            self.settle_sampler(reco[some], moments[some], noise)
+        return curve
 
     def draw(
         self, reco: Tensor, moments: Tensor, noise: Tensor, log_weight: LogWeight | None, rng: torch.Generator
@@ -138,11 +150,19 @@ class FramedPosterior(ObjectPosterior):
         limits = ((points + limit).T[..., None] for limit in (lowest - 3 * scale, highest + 3 * scale))
         return frame.place(_planar(latent)).clamp_(*limits).permute(1, 2, 0), steered
 
-    def displacement(self, reco: Tensor, moments: Tensor, noise: Tensor) -> float:
-        """The root mean square distance that the diffusion moves the first coordinate, in widths of the posterior."""
+    def settle_sampler(self, reco: Tensor, moments: Tensor, noise: Tensor) -> float:
+        """Take as many steps as these objects' posteriors need: one with two modes needs more than a single bump.
+
+        Returns the root mean square distance that the diffusion moves the first coordinate, in the posterior's widths.
+        """
         context = self.context(torch.cat([self.reco.inputs(self.reco.coordinates(reco)), moments], dim=1))[:, None]
-        moved = self.diffusion.sample(partial(self._velocity, context), noise, torch.Generator(noise.device)) - noise
-        return moved[..., 0].square().mean().sqrt().item()
+        velocity, rng = partial(self._velocity, context), torch.Generator(noise.device)
+        exact = Diffusion("velocity", SAMPLER_STEPS[-1]).sample(velocity, noise, rng)
+        for steps in SAMPLER_STEPS:
+            self.diffusion = Diffusion("velocity", steps)
+            if (self.diffusion.sample(velocity, noise, rng) - exact).square().mean().sqrt() < SAMPLER_ERROR:
+                break
+        return (exact - noise)[..., 0].square().mean().sqrt().item()
 
 
 def _planar(points: Tensor) -> Tensor:

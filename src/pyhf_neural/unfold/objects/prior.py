@@ -127,7 +127,7 @@ class ObjectPrior(Prior):
 
     @property
     def _linear(self) -> list[Term]:
-        """A fine term undoes whatever its crossed term does along their axis, so it alone answers to the data."""
+        """Where an axis has a fine term, that answers to the data first, and leaves its crossed term little."""
         fine = {term.axis for term in self.terms if not term.crossed}
         return [term for term in self.terms if not (term.crossed and term.axis in fine)]
 
@@ -163,14 +163,14 @@ class SplineFitter:
         self.used = np.bincount(process, minlength=binning.shapes.shape[1]) > 0 if known else slice(None)
         self.group = process * (bool(mixed) and known)
         self.sizes = np.bincount(self.group, self.weight, mixed if known else 1)
-        self.responses = [self._response(axis, axis > 0) for axis in binning.axes]
+        self.responses = [self._response(axis, axis > 0, self.weight) for axis in binning.axes]
 
-    def _response(self, axis: int, is_crossed: bool) -> sparse.csr_array:
+    def _response(self, axis: int, is_crossed: bool, weight: Array) -> sparse.csr_array:
         """Weights by (group, reco cell) and truth cell."""
         rows, columns = (COARSE * ACROSS, ROWS * ACROSS) if is_crossed else (FINE, ROWS)
         row = self.group * rows + self.binning.reco_cells(self.reco, axis, is_crossed)
         where = row, self.binning.truth_cells(self.truth, axis, is_crossed)
-        return sparse.csr_array((self.weight, where), (len(self.sizes) * rows, columns))
+        return sparse.csr_array((weight, where), (len(self.sizes) * rows, columns))
 
     def _shares(self, counts: Array) -> Array:
         shares, there = self.sizes / self.sizes.sum(), self.sizes > 0
@@ -208,14 +208,21 @@ class SplineFitter:
         basis = basis - (filled / filled.sum(1, keepdims=True))[:, None] @ basis
         return Term(axis, True, table, basis.reshape(ROWS * ACROSS, -1).astype(np.float32), fit)
 
-    def _fine(self, axis: int, weight: Array, counts: Array) -> Term | None:
+    def _histogram(self, axis: int, weight: Array) -> tuple[Array, Array, Array]:
+        """Each pair's fine reco bin, and each bin's weight and effective number of pairs."""
         row = self.binning.reco_cells(self.reco, axis, False)
         sums, squares = np.bincount(row, weight, FINE), np.bincount(row, weight**2, FINE)
-        simulated, expected = np.maximum(sums, 0) ** 2 / (squares + 1e-300), sums * counts.sum() / sums.sum()
+        return row, sums, np.maximum(sums, 0) ** 2 / (squares + 1e-300)
+
+    def _demands_more(self, axis: int, weight: Array, counts: Array) -> bool:
+        _, sums, simulated = self._histogram(axis, weight)
+        expected = sums * counts.sum() / sums.sum()
         used = (expected > 5) & (simulated > 5)
         chi2 = ((counts - expected)[used] ** 2 / (expected + expected**2 / (simulated + 1e-300))[used]).sum()
-        if chi2 <= used.sum() + DEMAND * np.sqrt(2 * used.sum()):
-            return None
+        return bool(chi2 > used.sum() + DEMAND * np.sqrt(2 * used.sum()))
+
+    def _fine(self, axis: int, weight: Array, counts: Array) -> Term:
+        row, _, simulated = self._histogram(axis, weight)
         response = sparse.csr_array((weight, (row, self.binning.truth_cells(self.truth, axis, False))), (FINE, ROWS))
         fit = match_counts(response, simulated, np.zeros(ROWS), counts, along_one())
         basis, table = along_one().basis, (splines(KNOTS, TABLE) @ fit.coefficients)[:, None]
@@ -224,18 +231,23 @@ class SplineFitter:
 
     def fit(self, moments: Moments) -> ObjectPrior:
         """Its `vector` is the processes' shares."""
-        per_weight, others = moments.total / moments.squares, self.binning.axes[1:]
-        shares = self._shares(moments.crossed * per_weight)
+        per_weight, others, tilt = moments.total / moments.squares, self.binning.axes[1:], self.binning.tilt
+        spectra, counts = moments.spectra * per_weight, moments.crossed * per_weight
+        shares = self._shares(counts)
         mixing = np.divide(shares, self.sizes / self.sizes.sum(), out=np.zeros(len(shares)), where=self.sizes > 0)
         responses = [self._mixed(response, mixing) for response in self.responses]
-        terms = [first := self._first(*responses[0], moments.spectra[0] * per_weight)]
-        for axis, response, counts in zip(others, responses[1:], moments.crossed, strict=True):
-            terms.append(self._crossed(axis, *response, counts * per_weight, first))
-        weight = self.weight * mixing[self.group] * self.binning.tilt(terms, self.truth)
-        for axis, counts in zip(others, moments.spectra[1:], strict=True):
-            if fine := self._fine(axis, weight, counts * per_weight):
-                terms.append(fine)
-                weight *= self.binning.tilt([fine], self.truth)
+        terms = [first := self._first(*responses[0], spectra[0])]
+        for axis, response, each in zip(others, responses[1:], counts, strict=True):
+            terms.append(self._crossed(axis, *response, each, first))
+        weight = self.weight * mixing[self.group] * tilt(terms, self.truth)
+        for place, axis in enumerate(others, start=1):
+            if self._demands_more(axis, weight, spectra[place]):
+                # The coarse term rings around a peak, so it is taken out, and fitted again after the fine one.
+                weight /= tilt([terms[place]], self.truth)
+                terms.append(fine := self._fine(axis, weight, spectra[place]))
+                response = self._response(axis, True, self.weight * tilt([fine], self.truth))
+                terms[place] = self._crossed(axis, *self._mixed(response, mixing), counts[place - 1], first)
+                weight *= tilt([fine, terms[place]], self.truth)
         prior = ObjectPrior(
             moments, self.binning, self.table, terms, mixing, moments.total / weight.sum(), shares, 0, 0
         )
