@@ -121,6 +121,8 @@ def test_a_band_without_a_limit_is_infinite():
 @given(st.integers(0, 10**6))
 @example(1077)
 @example(1286)
+@example(2145)
+@example(2348)
 def test_cls_of_random_searches(seed):
     spec = hostile(seed)
     limit, inference = pn.Inference(spec).limit(), pn.Inference(spec)

@@ -46,12 +46,12 @@ class SignalTests:
 
     @cached_property
     def free(self) -> Minima:
-        found = self.problem.minimum()
-        return self.problem.minimum() if self._forbid_inversion(found) else found
+        found = self.problem.best_fit(self.poi)
+        return self.problem.best_fit(self.poi) if self._forbid_inversion(found) else found
 
     def restart(self, deeper: Minima) -> None:
         if self._forbid_inversion(deeper):
-            self.free = self.problem.minimum()
+            self.free = self.problem.best_fit(self.poi)
         else:
             self.free = min(self.problem.minimum(deeper.x[0]), deeper, key=lambda found: found.deviance[0])
 

@@ -125,7 +125,7 @@ class Inference:
     def _best(self) -> Optimum:
         if not self._minima:
             problem, start = self._prepared.problem, self._prepared.expectation[0] if self.blind else None
-            self._minima.append(Optimum(problem, problem.minimum(start), self._prepared.poi))
+            self._minima.append(Optimum(problem, problem.best_fit(self._prepared.poi, start), self._prepared.poi))
         return self._minima[-1]
 
     @cached_property

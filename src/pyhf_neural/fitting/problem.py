@@ -15,6 +15,8 @@ from pyhf_neural.fitting.newton import Minima, within
 
 # An empty bin with this many events is a wall that keeps its yield above 0, and changes nothing else.
 WALL = 1e-30
+# The tolerance of a fit that only has to show which valley it ends in.
+ROUGH = 1e-2
 
 
 class FitError(UserError):
@@ -85,6 +87,26 @@ class Problem:
         """One fit, which must succeed."""
         start = self.start if start is None else start
         return self.required(self.profile(start[None], np.zeros(0, dtype=int), np.zeros((1, 0))))
+
+    def best_fit(self, poi: int | None, start: Array | None = None) -> Minima:
+        """As `minimum`, with one more try if the POI ends on a bound of 0.
+
+        Without a signal, the signal's systematics do nothing, and can hide a deeper minimum in which they reshape it.
+        So the POI is held two sigma up, and then let go.
+        """
+        found, likelihood = self.minimum(start), self.likelihood()
+        if poi is None or not found.x[0, poi] == self.low[poi] == 0 < self.high[poi]:
+            return found
+        expected_hessian = likelihood.derivatives(likelihood.at(found.x), np.array([False]))[1]
+        if (covariance := expected_hessian.covariances(self.free[None])[0]) is None:
+            return found
+        held = self.bounds(np.array([poi]), np.array([[min(2 * covariance.variances[poi] ** 0.5, self.high[poi])]]))
+        with np.errstate(all="ignore"):
+            other = minimiser.nearest_minima(likelihood, found.x, *held, ROUGH)
+            other = minimiser.nearest_minima(likelihood, other.x, self.low[None], self.high[None], ROUGH)
+        if other.x[0, poi] > 0 and other.converged[0]:
+            minimiser.keep_deeper(found, np.array([0]), self.minimum(other.x[0]))
+        return found
 
     def profile(
         self,
