@@ -1,9 +1,9 @@
 """Sphinx's settings. `make docs` builds the site, with warnings as errors."""
 
-from importlib.metadata import version
+from importlib import metadata
 
 project = "pyhf-neural"
-release = version(project)
+release = metadata.version(project)
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False

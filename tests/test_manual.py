@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 
 import pytest
 from helpers import ROOT, SHARED
@@ -34,6 +35,20 @@ def test_docstring_examples(module, monkeypatch, tmp_path):
     for node in ast.walk(ast.parse(module.read_text("utf-8"))):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
             run_doctest(text, {}, f"{module.name}: {getattr(node, 'name', '')}")
+
+
+def test_the_reference_is_current():
+    """If not, run docs/generate.py."""
+    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert path.read_text("utf-8") == text, path.name
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("[ew]*/**/README.md")], ids=lambda page: page.relative_to(ROOT).as_posix()
+)
+def test_links_outside_the_site(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
 
 
 def test_shown_output_is_compared():
