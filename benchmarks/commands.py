@@ -1,4 +1,4 @@
-"""Each command's time and peak memory at two sizes, streaming of 20 million rows, and resuming after a kill."""
+"""Each command's time and peak memory at two sizes, streaming of 10 million rows, and resuming after a kill."""
 
 import json
 import re
@@ -35,7 +35,8 @@ unfolding:
   spectra: {pt: {observable: pt, bins: [20, 30, 45, 70, 150]}}
   predictions: {jets: {files: pairs.parquet, normfactor: mu_jets}}
 """
-FITS = ("fit", "scan", "cls", "limit", "significance", "ranking", "impacts", "yields", "asimov", "toys --count 100")
+FITS = ("fit", "scan", "intervals", "cls", "limit", "significance", "ranking", "impacts", "global-impacts", "yields")
+FITS += ("asimov", "toys --count 100")
 # Linux counts a child's memory from its parent's, so the measuring parent must be a small process.
 MEASURE = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
@@ -44,9 +45,11 @@ print(used.ru_utime + used.ru_stime, used.ru_maxrss)"""
 
 
 class Cost(NamedTuple):
+    """`call` is the CPU time less the imports' share, which is what the Python call takes in a running session."""
+
     seconds: float
     memory: float
-    less_imports: float
+    call: float
     cpu: float
 
 
@@ -64,7 +67,7 @@ def measured(line, folder):
     seconds = time.perf_counter() - start
     imports = sum(map(int, re.findall(r"^import time: +(\d+)", done.stderr, re.MULTILINE))) / 1e6
     cpu, kilobytes = map(float, done.stdout.split()[-2:])
-    return Cost(seconds, kilobytes / 1e6, seconds - imports, cpu)
+    return Cost(seconds, kilobytes / 1e6, cpu * (1 - imports / seconds), cpu)
 
 
 def _inputs(folder, scale, options=""):
@@ -82,6 +85,7 @@ def table():
     lines = {
         "--help": "",
         "example": "copy",
+        "check": "analysis.yml",
         "run": "analysis.yml -o out",
         "run, unchanged": "analysis.yml -o out",
         "reweight train": "analysis.yml -o reweighter",
@@ -98,8 +102,8 @@ def table():
         with tempfile.TemporaryDirectory() as folder:
             _inputs(Path(folder), scale)
             for name, arguments in lines.items():
-                seconds, memory, call, _ = measured(f"{name.split(',')[0]} {arguments}", folder)
-                rows[name] |= {f"{scale}x s": seconds, f"{scale}x less imports": call, f"{scale}x GB": memory}
+                cost = measured(f"{name.split(',')[0]} {arguments}", folder)
+                rows[name] |= {f"{scale}x CPU s": cost.cpu, f"{scale}x call": cost.call, f"{scale}x GB": cost.memory}
     show("1x: 3,000 + 3,000 events, 10,000 jets, 20 bins with 29 parameters", list(rows.values()))
 
 
@@ -119,17 +123,17 @@ def streaming():
         measured("reweight train analysis.yml -o reweighter", folder)
         (Path(folder) / "unfolder").symlink_to(common.MODELS / "jets")
         for kind, table in tables.items():
-            for millions in (2, 20):
+            for millions in (1, 10):
                 with pq.ParquetWriter(
                     Path(folder) / "big.parquet", table.schema, use_dictionary=False, compression="none"
                 ) as writer:
                     for _ in range(millions):
                         writer.write_table(table)
-                seconds, memory, *_ = measured(
+                cost = measured(
                     f"{kind} apply {kind}er big.parquet -o out.parquet" + " --draws 1" * (kind == "unfold"), folder
                 )
                 rows.append(
-                    {"command": f"{kind} apply", "million rows": millions, "seconds": seconds, "peak GB": memory}
+                    {"command": f"{kind} apply", "million rows": millions, "CPU s": cost.cpu, "peak GB": cost.memory}
                 )
     show("Streaming from one Parquet file", rows)
 

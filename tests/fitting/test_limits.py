@@ -119,6 +119,8 @@ def test_a_band_without_a_limit_is_infinite():
 
 
 @given(st.integers(0, 10**6))
+@example(265)
+@example(515)
 @example(1077)
 @example(1286)
 @example(2145)

@@ -108,6 +108,11 @@ class Asymptotics:
         found = tests.problem.profile(starts, np.array([tests.poi]), both, data, walking=not twice, twice=twice)
         asimov, real = found.take(slice(split)), found.take(slice(split, None))
         self._asimov.learn(asimov)
+        if twice and len(on_data) and not self._data.data[: tests.problem.model.rates.bins].all():
+            # Empty bins let a fit settle where a yield vanishes. The Asimov data's fits show the way round that.
+            again = tests.problem.profile(self._asimov.starts(on_data), np.array([tests.poi]), on_data[:, None])
+            deeper = np.flatnonzero(again.deviance < real.deviance)
+            real.put(deeper, again.take(deeper))
         self._data.learn(real)
         # The Asimov data's free fit meets every measurement, so its deviance is 0.
         return np.maximum(asimov.deviance, 0), tests.q_tilde(real) if len(on_data) else on_data
