@@ -1,5 +1,6 @@
 """The DSNN beside its peers on W+jets and on moved peaks, its tests and its band on toys, and the pull of mu."""
 
+import sys
 import time
 from functools import partial
 
@@ -115,6 +116,8 @@ def few():
 
 
 def shifts():
+    # That scorer imports the one for whole events.
+    sys.modules.setdefault("events", common.scorer("events"))
     score, rows = common.scorer("shifts"), []
     for pair in ("higgs", "top"):
         train, test = (

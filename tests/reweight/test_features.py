@@ -7,19 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyhf_neural.config.objects import ObjectSpec
+from pyhf_neural.reweight import training_set
 from pyhf_neural.reweight.calibration.difference import find_difference
 from pyhf_neural.reweight.calibration.regression import Regression, residuals
-from pyhf_neural.reweight.calibration.scan import Scan
+from pyhf_neural.reweight.calibration.scan import FeatureScan
 from pyhf_neural.reweight.features.catalogue import catalogue, describe
 from pyhf_neural.reweight.features.kinematics import Kinematics
 from pyhf_neural.reweight.features.table import Features
 from pyhf_neural.reweight.memory import Memory
-from pyhf_neural.reweight.slots import Collection, Reader, Slots
+from pyhf_neural.reweight.slots import Reader, Slots, SlottedCollection
 from pyhf_neural.reweight.training_set import TrainingSet
 
 SLOTS = Slots(
     collections=[
-        Collection(name=name, spec=ObjectSpec(pt="pt", phi="phi", eta=eta), slots=count, levels=[])
+        SlottedCollection(name=name, spec=ObjectSpec(pt="pt", phi="phi", eta=eta), slots=count, levels=[])
         for name, count, eta in (("lepton", 1, "eta"), ("jet", 4, "eta"), ("met", 1, []))
     ]
 )
@@ -55,7 +56,7 @@ def test_features_agree_with_vector(seed):
 def scanned(inputs, weights):
     data = TrainingSet.of([each.astype(np.float32) for each in inputs], weights)
     features = Features.learn(Reader(slots=Slots(collections=[]), observables=list("abcd")), data.inputs)
-    return Scan(features, features.of_all(data.inputs), data.size), data
+    return FeatureScan(features, features.of_all(data.inputs), data.size), data
 
 
 @pytest.mark.parametrize("kind", ["unequal sizes", "negative", "paired"])
@@ -70,6 +71,16 @@ def test_false_alarms_are_rare(kind):
         alarms += find_difference(scan, data, rng.normal(size=len(data))).found
     # At the nominal rate of 1.8%, four or more of 40 happen 0.6% of the time.
     assert alarms < 4
+
+
+def test_a_large_sample_is_thinned_without_bias(rng, monkeypatch):
+    monkeypatch.setattr(training_set, "MOST_EVENTS", 1000)
+    x = rng.normal(size=(20_000, 1)).astype(np.float32)
+    # The alternative is a few of the nominal events, which are all kept, and must not then dominate the nominal.
+    data = TrainingSet.of([x, x[x[:, 0] > 2]], [np.ones(20_000), np.ones((x > 2).sum())])
+    assert len(data) < 1600
+    assert np.count_nonzero(data.weights[1]) == (x > 2).sum()
+    assert abs(data.shares[0] @ data.inputs[:, 0]) < 3.5 / np.sqrt(1000)
 
 
 def test_the_scans_z_is_that_of_the_plain_score_test(rng):

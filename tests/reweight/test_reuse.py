@@ -93,6 +93,11 @@ def test_events_outside_the_selection(stored, events, expected):
     assert stored.selection == "x > -1.5"
 
 
+def test_a_file_that_lacks_the_selections_branches(stored, events):
+    with pytest.raises(pn.UserError, match="trained on events with 'x > -1.5'.*lacks the branches"):
+        stored({name: values for name, values in events.items() if name != "x"})
+
+
 def test_through_truth_branches(stored, events, rng):
     truth = {"GenJet_pt": events["Jet_pt"], "GenJet_phi": events["Jet_phi"], "true_x": events["x"]}
     detector = truth | {name: rng.permutation(values) for name, values in events.items()}

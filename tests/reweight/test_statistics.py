@@ -36,8 +36,8 @@ def test_known_ratio(reweighter, samples, rng):
     truth, found = np.log(toys.true_ratio(probe)), np.log(reweighter(probe))
     # Each fitted degree of freedom adds a variance of 2 / 10,000 to the log ratio. This allows 100 of them.
     assert (found - truth).var() < 100 * 2e-4 < truth.var() / 5
-    # The slope's statistical error is sqrt(2e-4 / variance), and small samples are shrunk by 6% on purpose.
-    assert np.polyfit(found, truth, 1)[0] == pytest.approx(1.06, abs=3 * np.sqrt(2e-4 / truth.var()))
+    # The slope's statistical error is sqrt(2e-4 / variance).
+    assert np.polyfit(found, truth, 1)[0] == pytest.approx(1, abs=3 * np.sqrt(2e-4 / truth.var()))
     assert abs(template_pulls(reweighter, rng, (10_000, 10_000))).max() < 3
     assert reweighter(samples[0]).mean() == pytest.approx(1, abs=1e-5)
 

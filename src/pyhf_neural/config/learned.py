@@ -10,7 +10,7 @@ from pyhf_neural.config.reweighting import Effect, ReweighterSettings
 from pyhf_neural.config.sources import File, Source
 
 
-class Side(Settings):
+class LearnedSide(Settings):
     """One side of a learned systematic: an alternative sample to learn from, a trained model, or both."""
 
     alternative: Source | None = None
@@ -27,7 +27,9 @@ class Side(Settings):
 
 
 def _as_side(content: Any) -> Any:
-    is_side = isinstance(content, Side) or (isinstance(content, dict) and content.keys() & Side.model_fields.keys())
+    is_side = isinstance(content, LearnedSide) or (
+        isinstance(content, dict) and content.keys() & LearnedSide.model_fields.keys()
+    )
     return content if is_side else {"alternative": content}
 
 
@@ -40,18 +42,18 @@ class Control(Settings):
     """The samples to take away from the data, at their nominal normalisation. Write `[]` for none."""
 
 
-class LearnedSystematic(Side, ReweighterSettings):
+class LearnedSystematic(LearnedSide, ReweighterSettings):
     """A systematic whose templates come from a reweighter. It needs `alternative`, `alternatives`, `model` or
     `control`."""
 
     sample: str
     """The sample, or the prediction of an unfolded spectrum, that varies."""
-    alternatives: dict[str, Annotated[Side, BeforeValidator(_as_side)]] = {}
+    alternatives: dict[str, Annotated[LearnedSide, BeforeValidator(_as_side)]] = {}
     """Several alternatives, by name: each a source, or `{model: file}`. Each gets a model and the independent
     parameter `<systematic>_<name>`."""
     control: Control | None = None
     """Learn from the data in a control region, and carry the factors to the other regions."""
-    down: Side | None = None
+    down: LearnedSide | None = None
     """The `alternative` or `model` for the parameter at -1. Without it, the variation is mirrored."""
     nominal: Source | None = None
     """Events to train on in place of the sample's own, such as the nominal generator's at particle level."""
@@ -108,7 +110,7 @@ class LearnedSystematic(Side, ReweighterSettings):
         return self
 
     @property
-    def sides(self) -> dict[str, Side]:
+    def sides(self) -> dict[str, LearnedSide]:
         return {"up": self, "down": self.down} if self.down else {"up": self}
 
     def entries(self, name: str) -> dict[str, Self]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyhf_neural.aliases import Json
 from pyhf_neural.config.analysis import Analysis
-from pyhf_neural.config.learned import LearnedSystematic, Side
+from pyhf_neural.config.learned import LearnedSide, LearnedSystematic
 from pyhf_neural.config.reweighting import ReweighterSettings
 from pyhf_neural.errors import UserError
 from pyhf_neural.events.histograms import Binning
@@ -50,7 +50,7 @@ def _reweighter_settings(analysis: Analysis, systematic: LearnedSystematic) -> d
     return settings | {"objects": objects_of(analysis, systematic), "seed": analysis.seed}
 
 
-def train_reweighter(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> "Reweighter":
+def train_reweighter(analysis: Analysis, systematic: LearnedSystematic, side: LearnedSide) -> "Reweighter":
     from pyhf_neural.reweight.reweighter import Reweighter
 
     nominal, target, subtract = training_samples(analysis, systematic, side)
@@ -94,7 +94,7 @@ class _Learning:
 
     analysis: Analysis
     systematic: LearnedSystematic
-    side: Side
+    side: LearnedSide
     steps: Steps
     label: str
     stem: str
@@ -164,7 +164,7 @@ class _Learning:
         return self.steps.file(f"closure for {self.label}", depends, f"closure/{self.stem}.json", write)
 
 
-def learn(analysis: Analysis, name: str, side_name: str, side: Side, steps: Steps) -> Learned:
+def learn(analysis: Analysis, name: str, side_name: str, side: LearnedSide, steps: Steps) -> Learned:
     """Train or reuse one side's model, fill its templates, and test its closure."""
     systematic = analysis.learned[name]
     label, stem = (name, file_name(name)) if side_name == "up" else (f"{name} (down)", f"{file_name(name)}.down")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyhf_neural.config.analysis import Analysis
-from pyhf_neural.config.learned import Control, LearnedSystematic, Side
+from pyhf_neural.config.learned import Control, LearnedSide, LearnedSystematic
 from pyhf_neural.config.objects import ObjectSpec, layout_of
 from pyhf_neural.config.sources import INHERITED, Source
 from pyhf_neural.errors import UserError, about, unknown
@@ -45,7 +45,7 @@ def _inheriting(nominal: Source, own: Source, *, yields_matter: bool) -> Source:
     return own.model_copy(update={key: getattr(nominal, key) for key in keys if key not in own.model_fields_set})
 
 
-def alternative(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> Sample | None:
+def alternative(analysis: Analysis, systematic: LearnedSystematic, side: LearnedSide) -> Sample | None:
     if side.alternative is None:
         return None
     nominal = systematic.nominal or analysis.simulations[systematic.sample]
@@ -72,7 +72,7 @@ def _control_samples(analysis: Analysis, name: str, control: Control) -> Trainin
     return TrainingSamples(nominal, inputs.observed(analysis, analysis.data).selected(control.cut), others)
 
 
-def training_samples(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> TrainingSamples:
+def training_samples(analysis: Analysis, systematic: LearnedSystematic, side: LearnedSide) -> TrainingSamples:
     if systematic.control:
         return _control_samples(analysis, systematic.sample, systematic.control)
     # Between two simulations the luminosity cancels, so changing it must not retrain.
@@ -111,7 +111,7 @@ def check_exclusive(sample: Sample, categories: dict[str, str]) -> None:
             )
 
 
-def check_inputs(analysis: Analysis, systematic: LearnedSystematic, side: Side) -> None:
+def check_inputs(analysis: Analysis, systematic: LearnedSystematic, side: LearnedSide) -> None:
     """Evaluate what the training and the closure plots will read, on the first entries of each file."""
     nominal, target, subtract = training_samples(analysis, systematic, side)
     wanted = [*systematic.observables, *systematic.closure]

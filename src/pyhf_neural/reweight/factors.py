@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.events.sample import Chunk
+from pyhf_neural.errors import UserError
+from pyhf_neural.events.sample import Chunk, Sample
 from pyhf_neural.parallel import one_blas_thread
 from pyhf_neural.reweight.arrays import in_blocks
 from pyhf_neural.reweight.domain import Census, Domain, renamed
@@ -59,6 +60,13 @@ class Factors:
 
     def __call__(self, chunk: Chunk) -> Array:
         return self.counted(chunk)[0]
+
+    def require_selection(self, sample: Sample) -> None:
+        if self.domain.selection and not sample.has([self.domain.selection]):
+            raise UserError(
+                f"The model was trained on events with '{self.domain.selection}', and {sample} lacks the branches for "
+                "that. If all its events pass, ask to 'extrapolate' (in Python, use `extrapolated()`)."
+            )
 
     def check(self, census: Census, subject: object) -> None:
         if self.domain.process:

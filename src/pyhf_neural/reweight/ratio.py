@@ -24,7 +24,7 @@ class Ratio(Protocol):
         """Its keys in a model file's header, and its arrays there."""
 
 
-class Trained(NamedTuple):
+class TrainedRatio(NamedTuple):
     """`corrections` describes the narrow structures that were added to the classifier's score."""
 
     ratio: Ratio

@@ -25,6 +25,7 @@ from pyhf_neural.reweight.templates import Template, variations
 
 log = logging.getLogger(__name__)
 
+UNTRAINED = "This Reweighter is not trained. Call fit(), or use Reweighter.load()."
 CHECKED_EVENTS = 5000  # Enough to tell one process from another.
 
 
@@ -70,13 +71,13 @@ class Reweighter(Shown):
     def factors(self) -> Factors:
         """The trained model, in the form that is applied to chunks of events."""
         if self._factors is None:
-            raise UserError("This Reweighter is not trained. Call fit(), or use Reweighter.load().")
+            raise UserError(UNTRAINED)
         return self._factors
 
     @property
     def yield_ratio(self) -> float:
         """The alternative's sum of weights over the nominal's. The factors leave it out."""
-        return self._trained().summary["yield_ratio"]
+        return self._training_summary()["yield_ratio"]
 
     @property
     def selection(self) -> str | None:
@@ -86,10 +87,12 @@ class Reweighter(Shown):
     @property
     def notes(self) -> list[str]:
         """What a reviewer should be told about the training."""
-        return training_notes(self._trained().summary)
+        return training_notes(self._training_summary())
 
-    def _trained(self) -> Self:
-        return self._with(self.factors)
+    def _training_summary(self) -> Json:
+        if self._factors is None:
+            raise UserError(UNTRAINED)
+        return self.summary
 
     def _with(self, factors: Factors) -> Self:
         other = copy.copy(self)
@@ -182,11 +185,7 @@ class Reweighter(Shown):
     def chunks(self, events: Any) -> Iterator[Array]:
         """As calling the reweighter, but piece by piece."""
         factors, census, sample = self.factors, Census(), self.sample(events).unweighted()
-        if self.selection and not sample.has([self.selection]):
-            raise UserError(
-                f"The model was trained on events with '{self.selection}', and {sample} lacks the branches for that. "
-                "If all its events pass, ask to 'extrapolate' (in Python, use `extrapolated()`)."
-            )
+        factors.require_selection(sample)
         for part, counted in sample.map(factors.counted, factors.expressions, label="Reweighting"):
             census += counted
             yield part
@@ -213,10 +212,12 @@ class Reweighter(Shown):
 
     def reweighted(self, events: Any) -> Sample:
         """The sample with the full effect in its weights: the factors times `yield_ratio`, inside the selection."""
-        sample = self.sample(events)
+        factors, sample = replace(self.factors, scale=self.yield_ratio), self.sample(events)
         # The factors are applied lazily, so whether the model suits these events is settled now.
-        self(sample.thinned(CHECKED_EVENTS))
-        return sample.times(replace(self.factors, scale=self.yield_ratio))
+        factors.require_selection(sample)
+        counts = sample.unweighted().thinned(CHECKED_EVENTS).map(factors.read, factors.expressions, label="Checking")
+        factors.check(sum((census for *_, census in counts), Census()), sample)
+        return sample.times(factors)
 
     def variation(
         self, nominal: Any, axis: Any, *, cut: str | None = None, category: str | None = None, alternative: Any = None

@@ -20,7 +20,7 @@ ABSENT = -99.0
 EVENT_FOLDS = 4  # The published BDT splits its events by their number modulo 4.
 
 
-class Collection(Settings):
+class SlottedCollection(Settings):
     """`levels` lists, for each extra feature that is a small set of integers, the values seen in training."""
 
     name: str
@@ -47,11 +47,11 @@ class Collection(Settings):
 class Slots(Settings):
     """Events as (entries, slots, 4 + extras): each collection in turn, by falling pT, padded with zeros."""
 
-    collections: list[Collection]
+    collections: list[SlottedCollection]
 
     @classmethod
     def learn(cls, specs: Mapping[str, ObjectSpec], chunks: list[dict[str, Array]]) -> Self:
-        found = [Collection.learn(name, spec, [chunk[name] for chunk in chunks]) for name, spec in specs.items()]
+        found = [SlottedCollection.learn(name, spec, [chunk[name] for chunk in chunks]) for name, spec in specs.items()]
         if found and not any(collection.slots for collection in found):
             raise UserError("No event has any object.")
         return cls(collections=[collection for collection in found if collection.slots])
@@ -61,7 +61,7 @@ class Slots(Settings):
         return {collection.name: collection.spec for collection in self.collections}
 
     @property
-    def owners(self) -> list[tuple[Collection, int]]:
+    def owners(self) -> list[tuple[SlottedCollection, int]]:
         """Each slot's collection, and its rank in pT there."""
         return [(collection, rank) for collection in self.collections for rank in range(collection.slots)]
 

@@ -93,6 +93,7 @@ def variations(
 
     `factors` has the yield ratio as its scale. `independence` is below 1 for samples that share their events.
     """
+    factors.require_selection(nominal)
     listed, selection = list(templates.values()), factors.domain.selection
     wanted = [text for template in listed for text in (*template.binning.expressions, template.category or "1")]
     sizes = [len(template.binning.axis) for template in listed]

@@ -16,14 +16,14 @@ from pyhf_neural.learning.training import isolated
 from pyhf_neural.reweight.arrays import in_blocks
 from pyhf_neural.reweight.calibration.difference import most_harmed
 from pyhf_neural.reweight.calibration.regression import gain_of
-from pyhf_neural.reweight.calibration.scan import Scan
+from pyhf_neural.reweight.calibration.scan import FeatureScan
 from pyhf_neural.reweight.distilled.training import train_distilled
 from pyhf_neural.reweight.domain import Domain
 from pyhf_neural.reweight.factors import Factors
 from pyhf_neural.reweight.features.catalogue import describe
 from pyhf_neural.reweight.features.table import Features
 from pyhf_neural.reweight.folded.ratio import train_folded
-from pyhf_neural.reweight.ratio import Trained
+from pyhf_neural.reweight.ratio import TrainedRatio
 from pyhf_neural.reweight.slots import Reader, Slots, read_observables, read_tables
 from pyhf_neural.reweight.training_set import TrainingSet, effective_size
 
@@ -67,7 +67,7 @@ def _read(
     )
 
 
-def _summary(trained: Trained, scan: Scan, data: TrainingSet, factors: Array) -> Json:
+def _summary(trained: TrainedRatio, scan: FeatureScan, data: TrainingSet, factors: Array) -> Json:
     nominal, alternative = data.shares
     # What has higher factors than all but two of the nominal events lies where that sample has run out.
     beyond = factors > np.partition(factors[nominal != 0], -3)[-3]
@@ -100,7 +100,7 @@ def train_model(
     data = TrainingSet.of(inputs, weights)
     features = Features.learn(reader, data.inputs)
     values = features.of_all(data.inputs)
-    scan = Scan(features, values, data.size)
+    scan = FeatureScan(features, values, data.size)
     if not scan.variables:
         raise UserError("Nothing that the model reads varies from event to event, so there is nothing to learn from.")
     domain = Domain.learn(nominal.cut, features, data)

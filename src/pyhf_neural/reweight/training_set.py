@@ -9,6 +9,7 @@ from pyhf_neural.aliases import Array
 
 # More equal rows than this are not one event, but a common value of discrete inputs.
 MOST_REPEATS = 20
+MOST_EVENTS = 500_000  # Of each sample. Training takes about 5 kB of memory for each.
 
 
 def effective_size(weight: Array) -> float:
@@ -16,18 +17,24 @@ def effective_size(weight: Array) -> float:
     return float(weight.sum() ** 2 / (weight**2).sum())
 
 
+def _thinned(weights: Array) -> tuple[Array, Array]:
+    """A random choice of rows that leaves each sample about MOST_EVENTS, and their weights, scaled up to match."""
+    member = weights != 0
+    chance = (member * np.minimum(MOST_EVENTS / member.sum(axis=1, keepdims=True), 1)).max(axis=0)
+    kept = np.random.default_rng(1).random(len(chance)) < chance
+    return kept, weights[:, kept] / chance[kept]
+
+
 @dataclass(frozen=True)
 class TrainingSet:
     """`weights` is (2, rows), for the nominal and the alternative. Each adds up to its effective number of events.
 
     Where both samples hold the same events, their fluctuations cancel within a row. Every sum of squares over rows
-    then gives the true, much smaller variance, with no special case for paired samples. `repeated` marks the rows
-    whose inputs are too common to identify an event.
+    then gives the true, much smaller variance, with no special case for paired samples.
     """
 
     inputs: Array
     weights: Array
-    repeated: Array
 
     @classmethod
     def of(cls, inputs: list[Array], weights: list[Array]) -> Self:
@@ -46,8 +53,9 @@ class TrainingSet:
             np.bincount(own, weight / abs(weight).mean(), len(first))[order]
             for own, weight in zip(np.split(row, [first_size]), weights, strict=True)
         ]
-        scaled = np.array([each * effective_size(each) / each.sum() for each in merged])
-        return cls(table[first[order]], scaled, repeated[first[order]])
+        kept, thinned = _thinned(np.array(merged))
+        scaled = np.array([each * effective_size(each) / each.sum() for each in thinned])
+        return cls(table[first[order][kept]], scaled)
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -9,7 +9,7 @@ from scipy.special import chdtrc, expit, log_ndtr, ndtri, ndtri_exp
 from pyhf_neural.aliases import Array
 from pyhf_neural.reweight.calibration.bumps import Bump
 from pyhf_neural.reweight.calibration.regression import residuals
-from pyhf_neural.reweight.calibration.scan import TREND, Scan
+from pyhf_neural.reweight.calibration.scan import TREND, FeatureScan
 from pyhf_neural.reweight.training_set import TrainingSet
 
 # The chance of a false alarm that each of the scan's families may have, and last the classifier's test. Bonferroni's
@@ -44,7 +44,7 @@ def classifier_z(data: TrainingSet, logit: Array) -> float:
     return float(terms.sum() / math.sqrt(2 * terms @ terms + 1e-20))
 
 
-def find_difference(scan: Scan, data: TrainingSet, logit: Array) -> Difference:
+def find_difference(scan: FeatureScan, data: TrainingSet, logit: Array) -> Difference:
     """The best of the classifier's test and of every feature's, each weighted by its share of ALARMS."""
     residual, information = residuals(data, np.zeros(len(data)))
     counts, level, classifier = np.append(scan.counts, 1), ALARMS.sum(), classifier_z(data, logit)

@@ -8,7 +8,7 @@ from scipy.special import ndtr, ndtri
 from pyhf_neural.aliases import Array
 from pyhf_neural.reweight.calibration.bumps import Bump
 from pyhf_neural.reweight.calibration.regression import HELD, Regression, dispersion_of, residuals
-from pyhf_neural.reweight.calibration.scan import Scan, Variable
+from pyhf_neural.reweight.calibration.scan import FeatureScan, Variable
 from pyhf_neural.reweight.training_set import TrainingSet
 
 MOST_BUMPS = 20  # Each costs time when the model is applied.
@@ -43,7 +43,7 @@ class SparseFit(NamedTuple):
         return self._replace(coefficients=regression.fit(0 * self.prior, self.prior, start=self.coefficients))
 
 
-def pursue(fit: SparseFit, data: TrainingSet, scan: Scan) -> SparseFit:
+def pursue(fit: SparseFit, data: TrainingSet, scan: FeatureScan) -> SparseFit:
     """Matching pursuit: add the bump that is furthest above its threshold, refit, and repeat until none is."""
     fit = fit.refitted(data)
     tests = scan.tests(*residuals(data, fit.logit))

@@ -140,7 +140,7 @@ class ScoreTests:
         return found
 
 
-class Scan:
+class FeatureScan:
     """The candidate bumps of some events' features, each feature taken alone and in its pool."""
 
     def __init__(self, features: Features, of_events: FeatureValues, size: float) -> None:

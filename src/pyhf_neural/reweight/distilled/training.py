@@ -11,23 +11,21 @@ from pyhf_neural.reweight.calibration.difference import find_difference
 from pyhf_neural.reweight.calibration.fit import Calibration, Calibrator, basis
 from pyhf_neural.reweight.calibration.pursuit import SparseFit, pursue
 from pyhf_neural.reweight.calibration.regression import gain_of, normalising_shift
-from pyhf_neural.reweight.calibration.scan import Scan
+from pyhf_neural.reweight.calibration.scan import FeatureScan
 from pyhf_neural.reweight.distilled.distillation import distil
 from pyhf_neural.reweight.distilled.ensemble import FOLDS, Recipe, train_ensemble
 from pyhf_neural.reweight.distilled.network import NetworkInputs
 from pyhf_neural.reweight.distilled.ratio import DistilledRatio
 from pyhf_neural.reweight.features.table import Features, FeatureValues
 from pyhf_neural.reweight.memory import Keys, Memory, bucket_of
-from pyhf_neural.reweight.ratio import Trained
+from pyhf_neural.reweight.ratio import TrainedRatio
 from pyhf_neural.reweight.training_set import MOST_REPEATS, TrainingSet
 
 USEFUL_Z = 1.5  # A classifier that separates the samples by less is left out, since it would only add noise.
 # The largest factors are the least certain, and add most to a template's variance. So scores above TEMPERED_FROM lose
 # TEMPERED_BY of their excess, if the calibration can then restore all but TEMPERING_COST of the held-out gain.
+# The values are the best on splits of the W+jets training files.
 TEMPERED_FROM, TEMPERED_BY, TEMPERING_COST = 1.0, 0.7, 0.005
-# From few events, histograms close best with a slope a little below the likeliest. It loses SHRINKAGE_EVENTS / size of
-# itself. These values, and the tempering's, are the best on splits of the W+jets training files.
-SHRINKAGE_EVENTS, MOST_SHRINKAGE = 600, 0.07
 TEMPERED_SHARE = 0.01  # With less of the alternative above TEMPERED_FROM, there is nothing to gain.
 
 
@@ -36,15 +34,12 @@ def _tempered(score: Array, by: float) -> Array:
 
 
 def _calibrated(
-    score: Array, slope: float, data: TrainingSet, fold: Array, scan: Scan, scaled: Array
+    score: Array, slope: float, data: TrainingSet, fold: Array, scan: FeatureScan, scaled: Array
 ) -> tuple[float, SparseFit, Calibration]:
     """The tempering that is used, and the two stages of the calibration with it."""
 
     def attempt(by: float) -> tuple[float, SparseFit, Calibration]:
         sparse = pursue(SparseFit.plain(_tempered(score, by), slope), data, scan)
-        kept = np.ones(len(sparse.prior))
-        kept[1] -= min(MOST_SHRINKAGE, SHRINKAGE_EVENTS / data.size) * data.independence
-        sparse = sparse._replace(coefficients=kept * sparse.coefficients)
         return by, sparse, Calibrator(data, sparse, scaled).fitted(fold, FOLDS)
 
     plain = attempt(0.0)
@@ -66,8 +61,8 @@ def _band(sparse: SparseFit, logit: Array, data: TrainingSet, scaled: Array) -> 
 
 @isolated()
 def train_distilled(
-    features: Features, values: FeatureValues, scan: Scan, data: TrainingSet, steps: int | None, seed: int
-) -> Trained:
+    features: Features, values: FeatureValues, scan: FeatureScan, data: TrainingSet, steps: int | None, seed: int
+) -> TrainedRatio:
     hasher = Keys.learn(features.reader, data.inputs)
     keys = hasher(data.inputs)
     # A key that many rows share doesn't identify an event, so it neither picks a fold nor is remembered.
@@ -85,7 +80,7 @@ def train_distilled(
     if not difference.found:
         root = _band(SparseFit.plain(score, 0.0), 0 * score, data, values.scaled)
         ones = DistilledRatio(features, np.zeros(0, dtype=int), {}, [], np.zeros(0), hasher, nothing, root)
-        return Trained(ones, difference, curves, [])
+        return TrainedRatio(ones, difference, curves, [])
     tempering, sparse, calibration = _calibrated(
         score, float(difference.classifier > USEFUL_Z), data, fold, scan, values.scaled
     )
@@ -109,6 +104,6 @@ def train_distilled(
     bias = weights["last.bias"] + normalising_shift(data, new + memory(keys))
     described = [scan.describe(bump) for bump in sparse.bumps]
     root = _band(sparse, new + offset, data, values.scaled)
-    return Trained(
+    return TrainedRatio(
         replace(ratio, weights=weights | {"last.bias": bias}, memory=memory, root=root), difference, curves, described
     )

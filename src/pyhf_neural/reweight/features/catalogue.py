@@ -16,7 +16,7 @@ class Body(NamedTuple):
     needs: tuple[int, ...]
 
 
-class Feature(NamedTuple):
+class FeatureSpec(NamedTuple):
     """A quantity of one body, an angle between two, or the mass of the hardest of several.
 
     `column` picks an observable or an extra, and `level` one of an extra's values.
@@ -28,7 +28,7 @@ class Feature(NamedTuple):
     level: float = 0.0
 
     @classmethod
-    def from_json(cls, content: list[Any]) -> "Feature":
+    def from_json(cls, content: list[Any]) -> "FeatureSpec":
         kind, bodies, column, level = content
         return cls(kind, tuple(Body(*map(tuple, body)) for body in bodies), column, level)
 
@@ -54,30 +54,32 @@ def anchors_of(slots: Slots) -> list[int]:
     return sorted(leading[:MOST_ANCHORS])
 
 
-def own_features(slots: Slots, slot: int) -> list[Feature]:
+def own_features(slots: Slots, slot: int) -> list[FeatureSpec]:
     """What is known of one object by itself."""
     collection, body = slots.owners[slot][0], (_of(slot),)
     kinds = ["pt", *(["eta", "abs eta", "mass", "mass/pt"] if collection.has_eta else [])]
-    features = [Feature("present", (Body((slot,), ()),)), *(Feature(kind, body) for kind in kinds)]
+    features = [FeatureSpec("present", (Body((slot,), ()),)), *(FeatureSpec(kind, body) for kind in kinds)]
     for column, levels in enumerate(collection.levels, start=4):
-        features += [Feature("level", body, column, level) for level in levels] or [Feature("extra", body, column)]
+        features += [FeatureSpec("level", body, column, level) for level in levels] or [
+            FeatureSpec("extra", body, column)
+        ]
     return features
 
 
-def object_features(slots: Slots) -> list[Feature]:
+def object_features(slots: Slots) -> list[FeatureSpec]:
     """The inputs of Phi: each own feature, pT first, for every slot of the largest collection in turn."""
     by_slot = [own_features(slots, slot)[1:] for slot in slots.largest if len(slots.largest) > 1]
     return [feature for kind in zip(*by_slot, strict=True) for feature in kind]
 
 
-def catalogue(slots: Slots, observables: int) -> list[Feature]:
+def catalogue(slots: Slots, observables: int) -> list[FeatureSpec]:
     """The observables, the anchors' own features, and the masses, pT and angles of their pairs and sums."""
-    features = [Feature("observable", column=column) for column in range(observables)]
+    features = [FeatureSpec("observable", column=column) for column in range(observables)]
     if not slots.collections:
         return features
     owners, anchors = [owner for owner, _ in slots.owners], anchors_of(slots)
     for slot in anchors:
-        features += own_features(slots, slot) + [Feature(kind, (_of(slot),)) for kind in ("cos phi", "sin phi")]
+        features += own_features(slots, slot) + [FeatureSpec(kind, (_of(slot),)) for kind in ("cos phi", "sin phi")]
 
     # The largest collection is usually the jets, and the rest a boson's decay products.
     jets = slots.largest
@@ -94,7 +96,7 @@ def catalogue(slots: Slots, observables: int) -> list[Feature]:
     triplets = [_of(*triplet) for triplet in combinations(leading[:5], 3)]
     # A boosted particle's decay products are often the pair or triplet with the highest pT.
     for group in ([_of(*pair) for pair in combinations(leading[:5], 2)], triplets):
-        features += [Feature("mass of hardest", tuple(group))] if len(group) > 1 else []
+        features += [FeatureSpec("mass of hardest", tuple(group))] if len(group) > 1 else []
     for other in others:
         triplets += [_of(*sorted((other, *pair))) for pair in combinations(leading[:3], 2)]
     for pair in combinations(others, 2):
@@ -102,9 +104,9 @@ def catalogue(slots: Slots, observables: int) -> list[Feature]:
     triplets += [_of(*triplet) for triplet in combinations(others, 3)]
     triplets += [_of(*leading[:4])] if len(leading) > 3 else []
 
-    features += [Feature("mass", (body,)) for body in [*pairs, *triplets, *sums]]
-    features += [Feature("pt", (body,)) for body in [*(p for p in pairs if p.slots != rest), *sums]]
-    features += [Feature(kind, (body,)) for kind in ("scalar pt", "abs eta") for body in sums]
+    features += [FeatureSpec("mass", (body,)) for body in [*pairs, *triplets, *sums]]
+    features += [FeatureSpec("pt", (body,)) for body in [*(p for p in pairs if p.slots != rest), *sums]]
+    features += [FeatureSpec(kind, (body,)) for kind in ("scalar pt", "abs eta") for body in sums]
     angles = [(_of(a), _of(b)) for a, b in combinations(anchors, 2)]
     if len(leading) > 1:
         dijet = _of(*leading[:2])
@@ -112,11 +114,11 @@ def catalogue(slots: Slots, observables: int) -> list[Feature]:
         angles += [(Body(rest, ()), other) for other in (dijet, *map(_of, leading[:3])) if len(rest) > 1]
     for ends in angles:
         has_eta = all(any(owners[slot].has_eta for slot in body.slots) for body in ends)
-        features += [Feature(kind, ends) for kind in ["dphi", *(["deta", "dR"] if has_eta else [])]]
+        features += [FeatureSpec(kind, ends) for kind in ["dphi", *(["deta", "dR"] if has_eta else [])]]
     return sorted(dict.fromkeys(features), key=lambda feature: feature.kind)
 
 
-def pools(slots: Slots, features: list[Feature]) -> list[list[int]]:
+def pools(slots: Slots, features: list[FeatureSpec]) -> list[list[int]]:
     """Groups of features that are one quantity of different objects, such as the masses of all pairs of jets.
 
     A resonance's decay products can have any rank in pT, so its peak is spread over such a group.
@@ -135,7 +137,7 @@ def _name(body: Body, slots: Slots) -> str:
     return " + ".join(slots.names[slot] for slot in body.slots)
 
 
-def describe(feature: Feature, slots: Slots, observables: list[str]) -> str:
+def describe(feature: FeatureSpec, slots: Slots, observables: list[str]) -> str:
     if feature.kind == "observable":
         return observables[feature.column]
     if feature.kind == "mass of hardest":

@@ -9,7 +9,7 @@ import numpy as np
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.reweight.arrays import Values, beside, cast, library
-from pyhf_neural.reweight.features.catalogue import Feature
+from pyhf_neural.reweight.features.catalogue import FeatureSpec
 from pyhf_neural.reweight.slots import ABSENT, Slots
 
 # These go under the logarithms, so that a massless object or a balanced event doesn't amplify rounding errors.
@@ -138,7 +138,7 @@ class Kinematics:
     momentum, has its transverse mass.
     """
 
-    def __init__(self, slots: Slots, features: Sequence[Feature]) -> None:
+    def __init__(self, slots: Slots, features: Sequence[FeatureSpec]) -> None:
         self.features, self.count, self.width = list(features), len(slots.owners), slots.width
         self.has_eta = np.array([owner.has_eta for owner, _ in slots.owners], dtype=bool)
         angular = (body for each in features if each.kind in {"dphi", "deta", "dR", "abs eta"} for body in each.bodies)
@@ -163,7 +163,7 @@ class Kinematics:
         whole = ~(members * ~self.has_eta).any(axis=1, keepdims=True)
         return partial(_log_mass, members, members * whole, np.hstack([members * whole, members * ~whole]))
 
-    def _formula(self, kind: str, run: list[Feature]) -> Formula:
+    def _formula(self, kind: str, run: list[FeatureSpec]) -> Formula:
         """What computes some features of one kind, all at once."""
         columns = np.array([each.column for each in run])
         if kind == "observable":

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.reweight.arrays import Values, blocks
-from pyhf_neural.reweight.features.catalogue import Feature, catalogue, object_features
+from pyhf_neural.reweight.features.catalogue import FeatureSpec, catalogue, object_features
 from pyhf_neural.reweight.features.kinematics import Kinematics
 from pyhf_neural.reweight.features.scaling import Scaling
 from pyhf_neural.reweight.slots import Reader
@@ -32,7 +32,7 @@ class FeatureValues(NamedTuple):
 class Features:
     """Computes the features of the `event`, and those of each object, from a Reader's inputs."""
 
-    def __init__(self, reader: Reader, event: list[Feature], objects: list[Feature], scaling: Scaling) -> None:
+    def __init__(self, reader: Reader, event: list[FeatureSpec], objects: list[FeatureSpec], scaling: Scaling) -> None:
         self.reader, self.event, self.objects, self.scaling = reader, event, objects, scaling
         self.kinematics = Kinematics(reader.slots, [*event, *objects])
         self.slots = len(reader.slots.largest) if objects else 0
@@ -72,5 +72,5 @@ class Features:
 
     @classmethod
     def restored(cls, reader: Reader, header: Json, arrays: Mapping[str, Array]) -> Self:
-        event, objects = ([Feature.from_json(each) for each in header[key]] for key in ("event", "objects"))
+        event, objects = ([FeatureSpec.from_json(each) for each in header[key]] for key in ("event", "objects"))
         return cls(reader, event, objects, Scaling(**arrays))

@@ -16,11 +16,11 @@ from pyhf_neural.reweight.calibration.difference import find_difference
 from pyhf_neural.reweight.calibration.fit import Calibrator, basis
 from pyhf_neural.reweight.calibration.pursuit import SparseFit
 from pyhf_neural.reweight.calibration.regression import LOG_FACTOR_BOUND, normalising_shift
-from pyhf_neural.reweight.calibration.scan import Scan
+from pyhf_neural.reweight.calibration.scan import FeatureScan
 from pyhf_neural.reweight.folded.deepsets import DeepSets
 from pyhf_neural.reweight.folded.learner import Labelled, Learner, Scores, own_column
 from pyhf_neural.reweight.folded.trees import Trees
-from pyhf_neural.reweight.ratio import Trained
+from pyhf_neural.reweight.ratio import TrainedRatio
 from pyhf_neural.reweight.slots import Reader
 from pyhf_neural.reweight.training_set import TrainingSet
 
@@ -63,7 +63,9 @@ class FoldedRatio(nn.Module):
 
 
 @isolated()
-def train_folded(reader: Reader, scan: Scan, data: TrainingSet, settings: ReweighterSettings, seed: int) -> Trained:
+def train_folded(
+    reader: Reader, scan: FeatureScan, data: TrainingSet, settings: ReweighterSettings, seed: int
+) -> TrainedRatio:
     """The published BDT, which is calibrated, or the published network, which is not."""
     learner = Trees(reader.observables, reader.event) if settings.method == "bdt" else DeepSets(reader.slots, True)
     curves = learner.learn(Labelled.of(data), settings.steps, seed)
@@ -82,4 +84,6 @@ def train_folded(reader: Reader, scan: Scan, data: TrainingSet, settings: Reweig
         calibration = calibrator.unchanged(learner.folds)
     coefficients = calibration.coefficients.copy()
     coefficients[0] += normalising_shift(data, calibration.held_out)
-    return Trained(FoldedRatio(learner, coefficients, calibrator.band(calibration.held_out)), difference, curves, [])
+    return TrainedRatio(
+        FoldedRatio(learner, coefficients, calibrator.band(calibration.held_out)), difference, curves, []
+    )
