@@ -130,7 +130,7 @@ def shifts():
     show("Moved mass peaks, on the test files", rows)
 
 
-def alarms(repeats=20, size=3000):
+def alarms(repeats=20, size=2000):
     events, rows = uproot.open(TRAIN[0])["Events"].arrays(), []
     pairs = np.random.default_rng(0).permutation(len(events))[: 2 * repeats * size].reshape(repeats, 2, size)
     for seed, (first, second) in enumerate(pairs):
@@ -183,7 +183,7 @@ def band(repeats=8):
     show(f"The band against a known density ratio: {repeats} repeats, 24 bins", rows)
 
 
-def pulls(repeats=500, luminosity=100, signal_scale=1000):
+def pulls(repeats=800, luminosity=100, signal_scale=1000):
     axis = hist.axis.Regular(14, 20, 300, name="mJJ")
     regions = {f"SR_{n}jet": Binning(axis, f"nJetsAll == {n}") for n in (2, 3)}
     files = {

@@ -8,13 +8,14 @@ from scipy.special import ndtr, ndtri
 from pyhf_neural.aliases import Array
 from pyhf_neural.reweight.calibration.bumps import Bump
 from pyhf_neural.reweight.calibration.regression import HELD, Regression, dispersion_of, residuals
-from pyhf_neural.reweight.calibration.scan import FeatureScan, Variable
+from pyhf_neural.reweight.calibration.scan import RESONANCE, FeatureScan, Variable
 from pyhf_neural.reweight.training_set import TrainingSet
 
 MOST_BUMPS = 20  # Each costs time when the model is applied.
-# On average, at most this many bumps of each of the scan's families are accepted by chance.
-FALSE_BUMPS = np.array([0.2, 0.7, 0.1])
-# A feature that already has a bump is searched again with a lower threshold in z, and lowest within NEAR widths of it.
+# On average, at most this many bumps of each of the scan's families are accepted by chance. A false one
+# among the many of the last family has a z of 5, and would add more noise than a slight true difference is worth.
+FALSE_BUMPS = np.array([0.2, 0.7, 0.005])
+# A feature that already has a bump is searched again with a lower threshold in z, and a mass lowest near it.
 AGAIN_Z, NEAR_Z, NEAR = 3.5, 2.5, 5.0
 # A bump was chosen for being large, so its prior shrinks it by the factor 1 / (1 + SHRINK / z^2).
 SHRINK = 2.0
@@ -53,7 +54,9 @@ def pursue(fit: SparseFit, data: TrainingSet, scan: FeatureScan) -> SparseFit:
         needed = by_family[variable.families]
         for bump in (bump for bump in fit.bumps if bump.rows == variable.rows):
             similar = abs(np.log(variable.widths / bump.width)) < np.log(NEAR)
-            near = similar & (abs(variable.centres - bump.centre) < NEAR * bump.width)
+            near = (
+                similar & (variable.families == RESONANCE) & (abs(variable.centres - bump.centre) < NEAR * bump.width)
+            )
             needed = np.minimum(needed, np.where(near, NEAR_Z, AGAIN_Z))
         return needed
 
