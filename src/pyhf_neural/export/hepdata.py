@@ -43,7 +43,7 @@ def write_hepdata(spectrum: Spectrum, path: PathLike, *, workspace: Any = None, 
     Examples
     --------
     >>> import pyhf_neural as pn
-    >>> pn.write_hepdata(spectrum.with_luminosity(140_000), "submission.tar.gz", energy=13000)  # doctest: +SKIP
+    >>> pn.write_hepdata(pn.Spectrum.example(), "submission.tar.gz", comment="Our ttbar cross-sections.")
     """
     library = optional("hepdata_lib", "hepdata")
     about = Publication.parse(spectrum.provenance.get("publication", {}) | publication)

@@ -33,7 +33,7 @@ def write_yoda(spectrum: Spectrum, path: PathLike, *, analysis: str = "ANALYSIS"
     Examples
     --------
     >>> import pyhf_neural as pn
-    >>> pn.write_yoda(spectrum.cross_section(140_000), "reference.yoda", analysis="MY_TTBAR")  # doctest: +SKIP
+    >>> pn.write_yoda(pn.Spectrum.example(), "reference.yoda", analysis="MY_TTBAR")
     """
     if not re.fullmatch(r"[\w-]+", analysis, flags=re.ASCII):
         raise UserError(f"The name of a Rivet analysis has only letters, digits, _ and -, unlike {analysis!r}.")

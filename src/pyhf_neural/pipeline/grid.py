@@ -44,8 +44,10 @@ def fit_grid(spectrum: Spectrum, grid: PredictionGrid, others: Mapping[str, Pred
     Examples
     --------
     >>> import pyhf_neural as pn
-    >>> grid = pn.PredictionGrid.points("mass", {170: "m170.root", 172.5: "m172.root", 175: "m175.root"})
-    >>> pn.fit_grid(spectrum, grid).intervals["68%"]  # doctest: +SKIP
+    >>> spectrum = pn.Spectrum.example().only("ht")
+    >>> points = {mass: spectrum.hist() * (mass / 172.5) for mass in (130, 170, 210)}
+    >>> round(pn.fit_grid(spectrum, pn.PredictionGrid.points("mass", points)).best, -1)
+    170.0
     """
     workspace = GridWorkspace.of(spectrum, grid, others or {})
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib.resources import as_file, files
 from typing import Any, NamedTuple, Self
 
 import hist
@@ -73,8 +74,9 @@ class Spectrum(Shown):
     Examples
     --------
     >>> import pyhf_neural as pn
-    >>> spectrum = pn.Spectrum.load("out/spectrum.json")  # doctest: +SKIP
-    >>> spectrum.cross_section(140_000, uncertainty=0.0083).hist("ht")  # doctest: +SKIP
+    >>> cross_section = pn.Spectrum.example().cross_section()
+    >>> cross_section.unit("ht"), cross_section.hist("ht").shape
+    ('pb/GeV', (6,))
     """
 
     responses: dict[str, Response]
@@ -376,6 +378,12 @@ class Spectrum(Shown):
     def load(cls, path: PathLike, *, functions: Functions | None = None) -> Self:
         """Read a file from `save` or from a run. Folding events needs the `functions` again that defined its axes."""
         return spectrum_file.read(cls, path, functions or {})
+
+    @classmethod
+    def example(cls) -> Self:
+        """The spectra `ht` and `lepton_pt` of the manual's ttbar measurement, to try things on."""
+        with as_file(files(__package__) / "example_spectrum.json") as path:
+            return cls.load(path)
 
 
 def _deviations(covariance: Array) -> Array:

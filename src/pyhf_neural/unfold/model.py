@@ -111,6 +111,10 @@ class Model(ABC):
     def checked(self, truth: Array) -> dict[str, Array]:
         """The quantities that must close on held-out simulation, by name. They are NaN where absent."""
 
+    def described(self, truth: Array) -> dict[str, Array]:
+        """All the quantities whose response a measurement takes as uncertain for unfamiliar data."""
+        return self.checked(truth)
+
     def trials(self) -> Iterator[tuple[Simulation, Prior]]:
         """Held-out rows, each time with the prior that the rest of the simulation gives them."""
         table = self.simulation[self.simulation.held_out]

@@ -60,8 +60,11 @@ def spectrum_workspace(
     Examples
     --------
     >>> import pyhf_neural as pn
-    >>> workspace = pn.spectrum_workspace(spectrum, {"ttbar": pn.Prediction("truth.root", "mu")})  # doctest: +SKIP
-    >>> pn.fit(workspace)["mu"]  # doctest: +SKIP
+    >>> spectrum = pn.Spectrum.example().only("ht")
+    >>> half = spectrum.hist() * 0.5
+    >>> workspace = pn.spectrum_workspace(spectrum, {"ttbar": pn.Prediction(half, normfactor="mu")})
+    >>> round(pn.fit(workspace)["mu"].value, 1)
+    2.0
     """
     for name in predictions.keys() & {CARRIER, SUBTRACTED}:
         raise UserError(f"The channel has a sample '{name}' of its own. Call the prediction otherwise.")
@@ -166,7 +169,11 @@ def add_spectrum(
     Examples
     --------
     >>> import pyhf_neural as pn
-    >>> pn.add_spectrum("workspace.json", spectrum, name="data", channel="SR", sample="Wjets")  # doctest: +SKIP
+    >>> spectrum = pn.Spectrum.example().only("ht")
+    >>> workspace = pn.build_workspace({"SR": {"ttbar": spectrum.hist() * 0.9}}, normfactors={"ttbar": "mu"})
+    >>> driven = pn.add_spectrum(workspace, spectrum, name="measured", channel="SR", sample="ttbar")
+    >>> driven["channels"][0]["samples"][0]["data"] == spectrum.values.tolist()
+    True
     """
     if spectrum.is_cross_section:
         raise UserError("A workspace holds numbers of events. Give the spectrum of counts, not the cross-section.")

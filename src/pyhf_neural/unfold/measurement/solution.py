@@ -99,7 +99,7 @@ def _training(weighted: Weighted, data: Tally) -> Array:
 
 def _unfamiliar(weighted: Weighted) -> Array:
     counter, weights = weighted.reference.counter, weighted.weights.astype(np.float32)
-    changes = response_modes(counter.model, weighted.estimator.prior, weighted.table, weights, 0).T * weights
+    changes = response_modes(counter.model, weighted.estimator.prior, weighted.reference.thinned, weights).T * weights
     shifts = changes @ weighted.influence - changes @ weighted.true
     return shifts.T @ shifts
 

@@ -93,10 +93,14 @@ def measure(
 
     Examples
     --------
-    >>> import hist, pyhf_neural as pn
-    >>> unfolder = pn.Unfolder.load("unfolder.safetensors")  # doctest: +SKIP
-    >>> ht = hist.axis.Variable([60, 150, 250, 400, 900], name="Sum$(jet_pt)", label="$H_T$ [GeV]")
-    >>> unfolder.spectrum("data.root", ht, overflow=True).cross_section(140_000)  # doctest: +SKIP
+    >>> import hist, numpy as np, pyhf_neural as pn
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 6000))
+    >>> unfolder = pn.Unfolder(features={"x": {"truth": "true_x", "reco": "reco_x"}}, steps=100)
+    >>> _ = unfolder.fit({"true_x": x[1000:], "reco_x": (x + 0.3 * noise)[1000:]})
+    >>> axis = hist.axis.Variable([-9, 0, 9], name="x", label="$x$ [GeV]")
+    >>> spectrum = unfolder.spectrum({"reco_x": (x + 0.3 * noise)[:1000]}, axis, validate=False)
+    >>> spectrum.values.round(-2)
+    array([500., 500.])
     """
     named = axes if isinstance(axes, Mapping) else {"spectrum": axes}
     if not named:

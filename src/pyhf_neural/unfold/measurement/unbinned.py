@@ -70,8 +70,11 @@ def write_unbinned(
 
     Examples
     --------
-    >>> import pyhf_neural as pn
-    >>> pn.Unfolder.load("unfolder.safetensors").unbinned("data.root", "unbinned.parquet")  # doctest: +SKIP
+    >>> import numpy as np, pyhf_neural as pn
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 6000))
+    >>> unfolder = pn.Unfolder(features={"x": {"truth": "true_x", "reco": "reco_x"}}, steps=100)
+    >>> _ = unfolder.fit({"true_x": x[1000:], "reco_x": (x + 0.3 * noise)[1000:]})
+    >>> unfolder.unbinned({"reco_x": (x + 0.3 * noise)[:1000]}, "unbinned.parquet", replicas=10)
     """
     if replicas < 2:
         raise UserError(f"An uncertainty needs at least 2 replicas, not {replicas}.")
@@ -162,7 +165,7 @@ class _Writer:
         own = self._bootstrap(table.event, setup.simulation_seed)
         pulls["simulation"] = pulls["simulation"] - self._scatter(reco.values, weights[seen], own[seen])
         open_modes, rng = modes(setup.prior.open), np.random.default_rng(setup.data.seed)
-        strained = response_modes(setup.unfolder.model, setup.prior, table, weights, 0)
+        strained = response_modes(setup.unfolder.model, setup.prior, setup.thinned, weights)
         strained = 1 + strained @ rng.normal(size=(strained.shape[1], self.replicas)).astype(np.float32)
         pulls["prior"] = rng.normal(size=(self.replicas, len(open_modes))) @ open_modes
         pulls["prior"] -= self._scatter(reco.values, weights[seen], strained[seen])

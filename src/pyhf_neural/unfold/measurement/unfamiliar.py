@@ -1,24 +1,27 @@
-"""The uncertainty of the detector's response for data that no reweighting of the simulation describes.
+"""The uncertainty of the detector's response for data that are unlike every training process.
 
-A response depends on things that the truth doesn't record, such as a jet's flavour. For a process unlike the
-training's it differs in ways that the reco spectra can't tell from another truth. What they do show is a misfit: the
-part of the difference that no truth explains. The response is taken to be uncertain by an amount that follows it.
+A response depends on things that the truth doesn't record, such as a jet's flavour. For an unknown process it differs
+in ways that the reco spectra can't tell from another truth. So it is taken to be uncertain by an amount, the strain,
+that grows with how unfamiliar the data are.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pyhf_neural.aliases import Array
+from pyhf_neural.unfold.measurement.reference import Thinned
 from pyhf_neural.unfold.table import Simulation
 
 if TYPE_CHECKING:
     from pyhf_neural.unfold.model import Model
     from pyhf_neural.unfold.prior import Prior
 
-# The strain, in resolutions, tends to LARGEST, and has half that at a misfit of HALFWAY. These and the relative sizes
-# below were set so that the covariance covers the truth for training processes that are left out, and for a W'.
-LARGEST, HALFWAY = 0.7, 0.2
+# The strain, in resolutions, tends to LARGEST. It has half that if the prior lies FAR from the training's processes,
+# or leaves a misfit of POOR. These and the relative sizes below were set so that the covariance covers the truth for
+# training processes that are left out, and for a W'. Those lie at distances of 0.8 to 1.5, and known ones at 0.01.
+LARGEST, FAR, POOR = 0.65, 0.6, 0.2
 WIDTH, SLOPE, RATE = 0.5, 0.5, 0.3
 # Below this, the strain adds less than a percent to any uncertainty.
 NEGLIGIBLE = 0.005
@@ -30,26 +33,40 @@ def noise(prior: "Prior", weights: Array) -> float:
     return float(1 / prior.summary.effective + (weights**2).sum() / weights.sum() ** 2)
 
 
-def strain(prior: "Prior") -> float:
-    """From the misfit: the reco match's excess chi2, per event."""
+def distance(table: Simulation, weights: Array) -> float:
+    """The Kullback-Leibler divergence of the reweighted simulation from the same mixture of its processes."""
+    used = (weights != 0) & (table.weight != 0)
+    process, new, old = table.process[used], abs(weights[used]), abs(table.weight[used])
+    mixed = old * np.bincount(process, new)[process] / np.bincount(process, old)[process]
+    return float(new @ np.log(new / mixed) / new.sum())
+
+
+def strain(model: "Model", prior: "Prior", table: Simulation, weights: Array) -> float:
+    """The misfit is the reco match's excess chi2 per event. The distance counts only for whole events: a single
+    object's spectrum says little about what kind of object it is."""
     misfit = max(prior.chi2 - prior.ndf, 0) * noise(prior, prior.weights)
-    size = LARGEST * misfit**2 / (misfit**2 + HALFWAY**2)
+    unfamiliar = misfit / POOR + (distance(table, weights) / FAR if model.settings.whole_events else 0)
+    size = LARGEST * unfamiliar**2 / (1 + unfamiliar**2)
     return size if size > NEGLIGIBLE else 0.0
 
 
-def response_modes(model: "Model", prior: "Prior", table: Simulation, weights: Array, seed: int) -> Array:
+def response_modes(model: "Model", prior: "Prior", thinned: Thinned, weights: Array) -> Array:
     """Independent one-sigma relative changes of each simulated row's weight, (rows, modes).
 
     For each quantity that the model describes, rows are favoured whose draw lies above their truth (a scale), far
     from it (a resolution), or above it only at high values (a slope). Two more modes change the misses and the fakes.
     """
-    if not (size := strain(prior)):
+    table = replace(thinned.table, weight=thinned.table.weight * thinned.boost)
+    if not (size := strain(model, prior, table, weights)):
         return np.zeros((len(table), 0), dtype=np.float32)
     both = np.flatnonzero(table.passes_reco & table.passes_truth)
-    drawn = model.draw(table.reco[both], both, 1, seed, prior).values[:, 0]
+    drawn = model.draw(table.reco[both], both, 1, 0, prior).values[:, 0]
     columns = []
-    for true, found in zip(model.checked(table.truth[both]).values(), model.checked(drawn).values(), strict=True):
-        if len(levels := np.unique(np.quantile(true[np.isfinite(true)], np.linspace(0, 1, QUANTILES)))) > 1:
+    for true, found in zip(model.described(table.truth[both]).values(), model.described(drawn).values(), strict=True):
+        if (
+            np.isfinite(true).any()
+            and len(levels := np.unique(np.quantile(true[np.isfinite(true)], np.linspace(0, 1, QUANTILES)))) > 1
+        ):
             # Ranks scaled to a unit variance, so that no tail dominates. An absent quantity has no residual.
             true, found = (
                 np.interp(each, levels, np.linspace(-(3**0.5), 3**0.5, len(levels))) for each in (true, found)

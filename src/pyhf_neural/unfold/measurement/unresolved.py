@@ -17,6 +17,8 @@ DEGREES = {1: (1, 2, 4, 7), 2: (1, 2, 4)}
 # coefficient of a smooth shape must gain, which is about Akaike's 2: where both explain the data, it is cheaper.
 PEAK_COST, SMOOTH_COST = 12.0, 2.5
 MOST_PEAKS = 8
+# The bin that holds the peak gets less than half of its probability, which this factor on the variance makes up for.
+DILUTION = 2.0
 # A lone peak of five standard deviations is preferred to smooth shapes unless they fit better by this much.
 CLEAR, CLEAR_BONUS = 25.0, 18.0
 # A peak that the other shapes make, but for this share of its square, has no size of its own.
@@ -134,6 +136,6 @@ def _peaks(observed: Array, smooth: Array, peaks: Array) -> tuple[float, Array]:
     # A clear bump that one peak explains counts as a peak, even if a wavy smooth shape explains it as well.
     cost -= CLEAR_BONUS * (len(found) == 1 and first_gain > CLEAR)
     fitted = np.linalg.lstsq(np.column_stack([shapes[:, found], smooth]), observed, rcond=DISTINCT / 10)[0]
-    # Cells whose reco shapes overlap by 96% are half as likely.
-    alike = (shapes[:, found].T @ shapes) ** 16
-    return cost, (fitted[: len(found)] / lengths[found]) ** 2 @ (alike / alike.sum(axis=1, keepdims=True))
+    # Cells whose reco shapes overlap by 92% are half as likely.
+    alike = (shapes[:, found].T @ shapes) ** 8
+    return cost, DILUTION * (fitted[: len(found)] / lengths[found]) ** 2 @ (alike / alike.sum(axis=1, keepdims=True))

@@ -29,8 +29,8 @@ PSEUDO_EXPERIMENTS = 3
 BAYES_ITERATIONS = 4
 # The bottom-line test uses a model that the detector-level data exclude by about this many standard deviations.
 BOTTOM_LINE_DISTANCE = 5.0
-# No prior describes real data exactly. This excess chi2 per event passes: about what a harder spectrum of a known
-# process gives, and a tenth of what an unknown process does.
+# No prior describes real data exactly. This excess chi2 per event passes: about what a much harder spectrum of a
+# known process gives. Unknown processes gave 0.04 to 0.17.
 TOLERATED_MISFIT = 0.02
 
 

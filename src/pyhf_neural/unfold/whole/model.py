@@ -20,7 +20,7 @@ from pyhf_neural.unfold.prior import Prior, Summary
 from pyhf_neural.unfold.table import FEWEST_ROWS, Simulation, pooled
 from pyhf_neural.unfold.whole.calibration import GROUP, Traits, calibrate, group_size, polish, uncalibrated
 from pyhf_neural.unfold.whole.composition import Composition
-from pyhf_neural.unfold.whole.descriptors import Descriptors
+from pyhf_neural.unfold.whole.descriptors import Descriptors, describe
 from pyhf_neural.unfold.whole.observables import single_quantities
 from pyhf_neural.unfold.whole.posterior import EventPosterior, Shape
 from pyhf_neural.unfold.whole.prior import Coded, EventPrior, Means, MomentFitter, Vocabulary, blur_of
@@ -158,6 +158,11 @@ class EventModel(Model):
         # Not the masses and balances of several objects, which can be exact constraints that no sampler matches.
         side = self.vocabulary.fiducial.side
         return single_quantities(side, self.vocabulary.fiducial.leading, side.unpack(truth))
+
+    def described(self, truth: Array) -> dict[str, Array]:
+        descriptors = self.vocabulary.fiducial
+        found = describe(descriptors.side, descriptors.leading, descriptors.side.unpack(truth))
+        return {name: found[name][0] for name in descriptors.edges}
 
     def stored(self) -> tuple[Json, Parts]:
         vocabulary = self.vocabulary
