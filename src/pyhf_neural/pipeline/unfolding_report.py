@@ -9,6 +9,7 @@ from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.config.measurement import Unfolding
 from pyhf_neural.display import Table
 from pyhf_neural.pipeline.predictions import COMPARISONS, SUM, grid_folder, published
+from pyhf_neural.pipeline.summary import fiducial
 from pyhf_neural.report import spectrum_plots
 from pyhf_neural.report.page import Page
 from pyhf_neural.report.spectrum_plots import Curve
@@ -22,6 +23,10 @@ def report_spectrum(page: Page, analysis: Analysis, path: Path, fits: dict[str, 
     assert analysis.unfolding
     spectrum, comparisons = published(Spectrum.load(path)), read_json(path.parent / COMPARISONS)
     _verdict(page, spectrum)
+    page.text(
+        f"A check of the unfolding fails below p = {PASSING}. None can see a fault that looks like another truth, such "
+        "as a wrong efficiency, or a missing background that resembles a training process."
+    )
     curves = {} if comparisons["truth"] is None else {"truth": Curve(comparisons["truth"])}
     curves |= _fitted(analysis.unfolding, comparisons["parts"], fits)
     curves |= {name: Curve(each["values"], each["uncertainties"]) for name, each in comparisons["predictions"].items()}
@@ -37,8 +42,7 @@ def report_spectrum(page: Page, analysis: Analysis, path: Path, fits: dict[str, 
 
 def _verdict(page: Page, spectrum: Spectrum) -> None:
     if total := spectrum.fiducial:
-        result = f"{total.values[0]:.5g} ± {total.statistical[0]:.2g} (stat) ± {total.systematic[0]:.2g} (syst)"
-        page.headline(f"Fiducial {'cross-section' if total.is_cross_section else 'yield'}", f"{result} {total.unit()}")
+        page.headline(*fiducial(total)[:2])
     for note in spectrum.notes:
         page.check(False, note)
     for name, check in spectrum.validation.items():

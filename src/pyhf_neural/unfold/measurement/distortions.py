@@ -5,6 +5,7 @@ imitate one change of the detector. So the fit's residual is tested along that o
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -14,12 +15,14 @@ from scipy.special import ndtr
 from pyhf_neural.aliases import Array
 from pyhf_neural.events.whole import COUNTED, MASS, PT, EventSide, ordered
 from pyhf_neural.unfold.measurement.setup import Setup
-from pyhf_neural.unfold.measurement.shifts import Varied
+from pyhf_neural.unfold.measurement.shifts import Piece, Varied
+from pyhf_neural.unfold.measurement.unfamiliar import noise
 from pyhf_neural.unfold.prior import Summary
 
 # The steps that give the directions. The scale goes down, because the simulation has no reco for the events that a
 # step up would bring into the selection. Both are large enough to stand out from the noise of the events that move.
 SCALE, SMEARING = 0.95, 0.15
+MOST_ROWS = 40_000
 
 
 def distortions(setup: Setup, declared: Sequence[Varied]) -> dict[str, float]:
@@ -40,23 +43,34 @@ def distortions(setup: Setup, declared: Sequence[Varied]) -> dict[str, float]:
 
 
 def significances(scores: Array, information: Array, tested: int) -> Array:
-    """Of the first `tested` directions. The others are nuisance parameters with a unit Gaussian constraint."""
-    own, cross, others = information.diagonal()[:tested], information[:tested, tested:], information[tested:, tested:]
-    absorbing = np.linalg.solve(others + np.eye(len(others)), cross.T).T
-    variance = own - (absorbing * cross).sum(axis=1)
-    score = scores[:tested] - absorbing @ scores[tested:]
-    return np.divide(score, np.sqrt(abs(variance)), out=np.zeros(tested), where=variance > 0)
+    """Of the first `tested` directions. Each of the others is present with a unit Gaussian size, and widens those."""
+    variance = information.diagonal()[:tested] + (information[:tested, tested:] ** 2).sum(axis=1)
+    return np.divide(scores[:tested], np.sqrt(abs(variance)), out=np.zeros(tested), where=variance > 0)
+
+
+def _examples(setup: Setup) -> tuple[Array, Array]:
+    """Reco rows like the data's, and their weights.
+
+    A direction shares the noise of the rows that it is found on, and so does the residual, with opposite signs for
+    the data and the simulation. Mixing the two by their inverse variances cancels that bias.
+    """
+    (seen, rows), prior = setup.thinned.seen, setup.prior
+    share = 1 / prior.summary.effective / noise(prior, prior.weights)
+    pieces = [Piece(replace(rows, weight=setup.thinned.weights(prior)[seen]), 0, 0, share)]
+    pieces += [setup.data.times(1 - share), *(each.times(share - 1) for each in setup.subtracted.values())]
+    strides = [len(piece.rows) // MOST_ROWS + 1 for piece in pieces]
+    parts = [(each.rows.values[::step], step * each.weight[::step]) for each, step in zip(pieces, strides, strict=True)]
+    return np.concatenate([values for values, _ in parts]), np.concatenate([weight for _, weight in parts])
 
 
 def _changes(setup: Setup, side: EventSide) -> Iterator[tuple[str, Summary]]:
-    model, (seen, rows) = setup.unfolder.model, setup.thinned.seen
-    weight, rng = setup.thinned.weights(setup.prior)[seen], np.random.default_rng(setup.data.seed)
-    less_nominal = model.summarise(rows.values, -weight)
+    model, (values, weight), rng = setup.unfolder.model, _examples(setup), np.random.default_rng(setup.data.seed)
+    less_nominal = model.summarise(values, -weight)
     # `reco_selection` may read branches, such as a trigger, that the simulation's table doesn't keep.
     selecting = EventSide(side.settings.model_copy(update={"reco_selection": None}), "reco")
 
     def moved(name: str, factor: Array | float, share: float = 1.0) -> Summary:
-        content = side.unpack(rows.values.copy())
+        content = side.unpack(values.copy())
         block = content.objects[name]
         block[..., PT] *= factor
         block[..., MASS] *= factor
@@ -65,7 +79,7 @@ def _changes(setup: Setup, side: EventSide) -> Iterator[tuple[str, Summary]]:
         passes = selecting.passes(content)
         return model.summarise(side.pack(content[passes]), share * weight[passes])
 
-    for name, block in side.unpack(rows.values).objects.items():
+    for name, block in side.unpack(values).objects.items():
         yield "scale", moved(name, SCALE) + less_nominal
         # Opposite steps cancel each other's noise.
         steps = SMEARING * rng.normal(size=block.shape[:2])
