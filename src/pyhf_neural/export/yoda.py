@@ -18,8 +18,8 @@ def write_yoda(spectrum: Spectrum, path: PathLike, *, analysis: str = "ANALYSIS"
     """Write each spectrum as a YODA estimate, under ``/REF/<analysis>/<name>``.
 
     Every uncertainty is a signed shift that is fully correlated between bins. The statistical one is split into its
-    modes, `data_0`, `data_1` and so on, because unfolded bins are correlated. YODA's `covarianceMatrix` is then the
-    spectrum's.
+    modes, `data_0`, `data_1` and so on, because unfolded bins are correlated. Their outer products add up to the
+    covariance. YODA's own `covarianceMatrix` drops their signs, and is right only on its diagonal.
 
     Parameters
     ----------
