@@ -124,7 +124,11 @@ def _without(unfolder, entries, model=None):
     model, other = model or unfolder.model, pn.Unfolder()
     weight = model.simulation.weight.copy()
     for name, mask in entries.items():
-        weight[np.flatnonzero(model.simulation.process == unfolder.processes.index(f"{name}.parquet"))[mask]] = 0
+        weight[
+            np.flatnonzero(model.simulation.process == [Path(each).stem for each in unfolder.processes].index(name))[
+                mask
+            ]
+        ] = 0
     other._trained = replace(
         unfolder._trained, model=replace(model, simulation=replace(model.simulation, weight=weight))
     )
@@ -152,8 +156,8 @@ def event_pulls(repeats=300, shift=0.02, rate=0.15, draws=2):
         (scale, more), luck, other = rng.normal(size=2), rng.permutation(len(ttbar)), rng.permutation(len(wjets))
         signal, background = rng.poisson(4000), rng.poisson(800 * (1 + rate) ** more)
         data = pn.Sample(ak.concatenate([ttbar[luck < signal], wjets[other < background]]))
-        estimate = pn.Sample(wjets[other >= len(wjets) - 4000], scale=800 / 4000)
-        predicting, simulating = luck >= len(ttbar) - 12_000, (luck >= 10_000) & (luck < 24_000)
+        estimate = pn.Sample(wjets[other >= len(wjets) - rng.poisson(4000)], scale=800 / 4000)
+        predicting, simulating = luck >= len(ttbar) - rng.poisson(12_000), (luck >= 10_000) & (luck < 24_000)
         spectrum = _without(unfolder, others | {"ttbar": ~simulating}, model).spectrum(
             _scaled(data, "Jet", 1 + shift * scale),
             SPECTRA["ht"],

@@ -20,8 +20,8 @@ from pyhf_neural.unfold.prior import Prior, Summary
 from pyhf_neural.unfold.table import FEWEST_ROWS, Simulation, pooled
 from pyhf_neural.unfold.whole.calibration import GROUP, Traits, calibrate, group_size, polish, uncalibrated
 from pyhf_neural.unfold.whole.composition import Composition
-from pyhf_neural.unfold.whole.descriptors import Descriptors, describe
-from pyhf_neural.unfold.whole.observables import single_quantities
+from pyhf_neural.unfold.whole.descriptors import Descriptors
+from pyhf_neural.unfold.whole.observables import describe, single_quantities
 from pyhf_neural.unfold.whole.posterior import EventPosterior, Shape
 from pyhf_neural.unfold.whole.prior import Coded, EventPrior, Means, MomentFitter, Vocabulary, blur_of
 from pyhf_neural.unfold.whole.reading import read_events, read_training
