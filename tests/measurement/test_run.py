@@ -33,7 +33,7 @@ unfolding:
   spectra:
     x: {observable: x, bins: [-2, -1, -0.3, 0.3, 1, 2], label: <b>$x$, unit: GeV}
   predictions:
-    signal: {files: theory.parquet, scale: 0.02, normfactor: mu}
+    signal: {files: theory.parquet, scale: 0.02, normfactor: mu, variations: {tilt: {up: {factor: 1 + hidden_x / 50}}}}
   compare:
     shifted: {histograms: {x: {file: theory.root, name: shifted}}, holds: pb per unit}
   grids:

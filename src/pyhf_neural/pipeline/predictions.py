@@ -129,7 +129,7 @@ def _write_comparisons(
     listed = {name: {name: _prediction(analysis, name, source)} for name, source in config.compare.items()}
     content: dict[str, Any] = {"predictions": {}, "parts": {}, "truth": None}
     for name, parts in (({SUM: summed} if summed else {}) | listed).items():
-        with about(f"Prediction '{name}'"):
+        with about("The predictions" if parts is summed else f"Prediction '{name}'"):
             read = {key: _read_once(counts, each) for key, each in parts.items()}
             absolute, shapes = (folding.compare(each, read) for each in (published(counts), counts.normalised()))
         content["predictions"][name] = absolute.to_json() | {"normalised": shapes.to_json()}
@@ -145,7 +145,7 @@ def _write_comparisons(
 def _read_once(spectrum: Spectrum, prediction: Prediction) -> Prediction:
     read = partial(folding.fold, spectrum, anywhere=True)
     variations = {
-        name: tuple(map(read, each)) if isinstance(each, tuple) else read(each)
+        name: tuple(map(read, each if isinstance(each, tuple) else [each]))
         for name, each in prediction.variations.items()
     }
     return replace(prediction, truth=read(prediction.truth), variations=variations)

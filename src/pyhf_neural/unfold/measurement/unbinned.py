@@ -85,7 +85,9 @@ def write_unbinned(
             varied.append(_luminosity(setup, luminosity_uncertainty))
         tables = _Writer(setup, varied, replicas, luminosity_uncertainty).tables()
         first = next(tables)
-        with pq.ParquetWriter(partial, first.schema, compression="zstd") as writer:
+        # Dictionaries and statistics make the replicas seven times slower to write.
+        options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+        with pq.ParquetWriter(partial, first.schema, **options) as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)
@@ -221,7 +223,9 @@ class _Writer:
         for name, weight in columns.items():
             table = table.append_column(name, pa.array(weight.astype(np.float32)))
         for name in REPLICA_SETS:
-            factors = weights.factors[name][row] if name in weights.factors else np.ones((len(row), self.replicas))
-            rounded = (np.round(factors.astype(np.float32) / ROUNDING) * ROUNDING).ravel()
+            rounded = np.ones(len(row) * self.replicas, dtype=np.float32)
+            if name in weights.factors:
+                own, place = np.unique(row, return_inverse=True)
+                rounded = (np.round(weights.factors[name][own].astype(np.float32) / ROUNDING) * ROUNDING)[place].ravel()
             table = table.append_column(f"replicas_{name}", pa.FixedSizeListArray.from_arrays(rounded, self.replicas))
         return table
