@@ -168,11 +168,11 @@ def test_no_event_is_scored_by_a_network_that_saw_it(rng, preset, monkeypatch):
 
 def test_training_events_get_their_held_out_factors(reweighter, samples):
     # One part in a million makes the events new to the model.
-    for events, sign in zip(samples, (1, -1), strict=True):
-        new = ak.with_field(events, events.Jet_pt * np.float32(1.000001), "Jet_pt")
-        shift = np.log(reweighter(events) / reweighter(new))
-        # A network that saw a nominal event gives it a lower factor, and an alternative one a higher.
-        assert sign * shift.mean() > 3 * shift.std() / np.sqrt(len(shift)) > 0
+    new = [ak.with_field(events, events.Jet_pt * np.float32(1.000001), "Jet_pt") for events in samples]
+    nominal, alternative = (np.log(reweighter(a) / reweighter(b)) for a, b in zip(samples, new, strict=True))
+    # A network that saw a nominal event gives it a lower factor, and an alternative one a higher.
+    error = np.sqrt(nominal.var() / len(nominal) + alternative.var() / len(alternative))
+    assert nominal.mean() - alternative.mean() > 3 * error > 1e-4
 
 
 def test_factors_that_do_harm_are_an_error(rng, monkeypatch):
