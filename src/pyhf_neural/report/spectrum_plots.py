@@ -142,7 +142,7 @@ def _uncertainties(result: Spectrum, name: str) -> Figure:
         axes.stairs(share, axis.edges, baseline=None, label=key, color="black", linestyle=style)
     for key, share in drawn.items():
         axes.stairs(100 * np.sqrt(share), axis.edges, baseline=None, label=key, linewidth=1.3)
-    axes.set(ylabel="Uncertainty [%]", title=text(name), ylim=(0, 1.45 * axes.get_ylim()[1]))
+    axes.set(ylabel="Uncertainty [%]", title=text(name), ylim=(0, 1.65 * axes.get_ylim()[1]))
     axes.legend(ncols=2, loc="upper left")
     _horizontal(axes, axis)
     return figure

@@ -41,7 +41,7 @@ class Axis(NamedTuple):
         if label == expression:
             return cls(expression, edges, overflow=overflow)
         with_unit = re.fullmatch(r"(.+?) +\[([^\[\]]+)\]", label)
-        return cls(expression, edges, *(with_unit.groups() if with_unit else (label, None)), overflow)  # type: ignore[call-arg,arg-type]
+        return cls(expression, edges, with_unit[1] if with_unit else label, with_unit and with_unit[2], overflow)
 
     @property
     def size(self) -> int:
@@ -51,7 +51,7 @@ class Axis(NamedTuple):
     def title(self) -> str:
         return self.label or self.expression
 
-    def index(self, values: Array) -> Array:
+    def bin_of(self, values: Array) -> Array:
         """The bin of each value. It is `size` for one that lies outside, or is absent."""
         return bin_index(self.edges, np.minimum(values, self.edges[-2]) if self.overflow else values)
 

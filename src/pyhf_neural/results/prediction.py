@@ -129,7 +129,7 @@ def _joining(edges: Array, axis: Axis) -> Array:
             f"The histogram has no edge at {missing:g}, so its bins are too coarse or others than those of "
             f"'{axis.expression}'. Fill it in the spectrum's bins, or give events."
         )
-    return (axis.index((edges[1:] + edges[:-1]) / 2) == np.arange(axis.size)[:, None]).astype(float)
+    return (axis.bin_of((edges[1:] + edges[:-1]) / 2) == np.arange(axis.size)[:, None]).astype(float)
 
 
 def read_histogram(path: PathLike, name: str) -> hist.Hist:

@@ -41,7 +41,7 @@ class Cells:
         """(bins, fine cells): 1 where a fine cell lies in a bin."""
         result = np.ones((1, 1))
         for axis, fine in zip(observable.axes, self.fine, strict=False):
-            inside = axis.index(np.concatenate([[-np.inf], fine.edges]))
+            inside = axis.bin_of(np.concatenate([[-np.inf], fine.edges]))
             result = np.kron(result, inside == np.arange(axis.size)[:, None])
         return np.kron(result, [0, 1]) if observable.cut else result
 

@@ -295,7 +295,7 @@ class Spectrum(Shown):
 
     def table(self) -> Table:
         """The bins, with their values and uncertainties."""
-        columns = [self.labels, self.values, self.uncertainties, self.statistical, self.systematic]
+        columns: list[Any] = [self.labels, self.values, self.uncertainties, self.statistical, self.systematic]
         header = ["bin", "value", "uncertainty", "statistical", "systematic"]
         if self.is_cross_section:
             units = [self.unit(name) for name, part in self.slices.items() for _ in range(part.start, part.stop)]

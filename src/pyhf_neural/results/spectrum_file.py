@@ -51,7 +51,7 @@ def _response_content(response: Response) -> Json:
 
 
 def _spectrum(kind: type[Loaded], content: Json, functions: Functions) -> Loaded:
-    parsed = {name: np.array(content[name]) for name in ("values", "offset", "entries", "reco", "subtracted")} | {
+    parsed: Json = {name: np.array(content[name]) for name in ("values", "offset", "entries", "reco", "subtracted")} | {
         "responses": {name: _response(each) for name, each in content["responses"].items()},
         "sources": {name: np.array(each) for name, each in content["sources"].items()},
         "variations": {

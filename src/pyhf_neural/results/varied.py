@@ -35,7 +35,7 @@ class Background:
 
     def __post_init__(self) -> None:
         for name, pair in self.normsys.items():
-            if len(pair) != 2 or not all(0 < each < float("inf") for each in pair):
+            if sum(0 < each < float("inf") for each in pair) != 2:
                 raise UserError(f"The rate '{name}' needs two positive factors, such as (0.85, 1.15), not {pair}.")
 
 

@@ -73,7 +73,7 @@ class Counter:
         # Each half of the draws becomes a row of its own.
         halves = self.truth.counts(drawn.values.reshape(len(values) * draws, -1), weight.reshape(2 * len(values), -1))
         first = drawn.values[np.arange(len(values)), drawn.passes.argmax(axis=1)]
-        return Counted(halves[::2] + halves[1::2], halves[::2] - halves[1::2], first, drawn.passes.any(axis=1))
+        return Counted(halves[::2] + halves[1::2], halves[::2] - halves[1::2], first, drawn.passes.sum(axis=1) > 0)
 
     def measured(self, values: Array) -> sparse.csr_array:
         """(rows, reco cells)."""
