@@ -115,7 +115,7 @@ class LearnedSystematic(LearnedSide, ReweighterSettings):
 
     def entries(self, name: str) -> dict[str, Self]:
         """This systematic by its name, or one for each of its `alternatives`."""
-        own = {"alternatives": {}}
+        own: dict[str, Any] = {"alternatives": {}}
         return {
             f"{name}_{key}": self.model_copy(update=own | dict(side) | {"parameter": f"{self.parameter or name}_{key}"})
             for key, side in self.alternatives.items()

@@ -42,7 +42,7 @@ class TrainingSet:
         rows = np.ascontiguousarray(table.reshape(len(table), -1) + np.float32(0))  # Adding 0 turns -0.0 into 0.0.
         _, identity, counts = np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_inverse=True, return_counts=True)
         repeated, position = counts[identity] > MOST_REPEATS, np.arange(len(table))
-        if np.array_equal(*inputs):
+        if np.array_equal(inputs[0], inputs[1]):
             position %= first_size
         _, first, row = np.unique(
             np.where(repeated, len(counts) + position, identity), return_index=True, return_inverse=True
