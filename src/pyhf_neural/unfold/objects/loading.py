@@ -13,10 +13,9 @@ from pyhf_neural.unfold.model import Parts
 from pyhf_neural.unfold.objects.corrections import Odds
 from pyhf_neural.unfold.objects.model import ObjectModel, ObjectNetworks
 from pyhf_neural.unfold.objects.moments import Grid
-from pyhf_neural.unfold.objects.networks import PROBES, SMALL_DISPLACEMENT, FramedPosterior
 from pyhf_neural.unfold.objects.prior import Binning
 from pyhf_neural.unfold.objects.space import Space
-from pyhf_neural.unfold.objects.training import find_regularities, learn_corrections, training_vectors
+from pyhf_neural.unfold.objects.training import find_regularities, learn_corrections, only_polishes, training_vectors
 from pyhf_neural.unfold.quantities import Regularities
 from pyhf_neural.unfold.table import Simulation
 
@@ -56,13 +55,4 @@ def load_version_1(settings: UnfolderSettings, header: Json, parts: Parts) -> Ob
         with seeded(header["seed"]):
             networks.misses = Odds(networks.truth, vectors.shape[1]).to(device())
         learn_corrections(networks, table, vectors, settings.preset == "paper", header["seed"])
-    if not isinstance(networks.posterior, FramedPosterior):
-        return model
-    rows = np.flatnonzero(table.passes_reco)[:: max(1, len(table) // PROBES)]
-    noise = np.random.default_rng(0).standard_normal((len(rows), 1, networks.posterior.noise_size))
-    released = networks.posterior.diffusion
-    moved = networks.posterior.settle_sampler(*map(networks.tensor, (table.reco[rows], vectors[rows], noise)))
-    if moved >= SMALL_DISPLACEMENT:
-        return model
-    networks.posterior.diffusion = released
-    return replace(model, guide_suffices=True)
+    return replace(model, guide_suffices=only_polishes(networks, table, vectors))

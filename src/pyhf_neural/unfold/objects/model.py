@@ -83,7 +83,8 @@ class ObjectNetworks(nn.Module):
 
 @dataclass(frozen=True)
 class ObjectModel(Model):
-    """With `guide_suffices`, the diffusion moves so little that guided draws need no further weights."""
+    """With `guide_suffices`, the prior acts through the guide alone, which follows only its broad trends. That is for
+    a diffusion that moves little, in a version 1 file or where `mass_is_ambiguous`."""
 
     settings: UnfolderSettings
     simulation: Simulation

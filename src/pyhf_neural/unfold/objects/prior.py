@@ -41,6 +41,12 @@ DEMAND = 4.0
 FAR_MOMENTS = 4.0
 
 
+def mass_is_ambiguous(kind: str, table: Simulation) -> bool:
+    """Electrons that pass as jets and true jets of one particle both give massless reco jets. Data can't say which
+    they hold, so where there are fakes, the prior's detail near a mass of zero is not to be trusted."""
+    return kind == "mass" and not table.passes_truth.all()
+
+
 @dataclass(frozen=True)
 class Term:
     """`table` is its part of log w, as (this axis, the first). `basis` is d log w / d theta in each truth cell."""
@@ -241,7 +247,9 @@ class SplineFitter:
             terms.append(self._crossed(axis, *response, each, first))
         weight = self.weight * mixing[self.group] * tilt(terms, self.truth)
         for place, axis in enumerate(others, start=1):
-            if self._demands_more(axis, weight, spectra[place]):
+            if not mass_is_ambiguous(self.binning.truth.kinds[axis], self.table) and self._demands_more(
+                axis, weight, spectra[place]
+            ):
                 # The coarse term rings around a peak, so it is taken out, and fitted again after the fine one.
                 weight /= tilt([terms[place]], self.truth)
                 terms.append(fine := self._fine(axis, weight, spectra[place]))

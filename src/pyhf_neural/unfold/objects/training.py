@@ -14,9 +14,9 @@ from pyhf_neural.learning.training import across_cores, device, seeded
 from pyhf_neural.unfold.objects.mixture import responses_differ, training_shares
 from pyhf_neural.unfold.objects.model import BLOCK, ObjectModel, ObjectNetworks
 from pyhf_neural.unfold.objects.moments import Grid, Moments
-from pyhf_neural.unfold.objects.networks import Examples
+from pyhf_neural.unfold.objects.networks import PROBES, SMALL_DISPLACEMENT, Examples, FramedPosterior
 from pyhf_neural.unfold.objects.pairs import read_pairs
-from pyhf_neural.unfold.objects.prior import Binning
+from pyhf_neural.unfold.objects.prior import Binning, mass_is_ambiguous
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.objects.splines import ROWS
 from pyhf_neural.unfold.quantities import Regularities, refuse_placeholder
@@ -86,6 +86,20 @@ def learn_corrections(networks: ObjectNetworks, table: Simulation, vectors: Arra
     return truth
 
 
+def only_polishes(networks: ObjectNetworks, table: Simulation, vectors: Array) -> bool:
+    """Whether the diffusion moves draws so little that the guide alone can apply a prior. If not, this also gives the
+    sampler the steps that it needs."""
+    posterior = networks.posterior
+    if not isinstance(posterior, FramedPosterior):
+        return False
+    rows, before = np.flatnonzero(table.passes_reco)[:: max(1, len(table) // PROBES)], posterior.diffusion
+    noise = np.random.default_rng(0).standard_normal((len(rows), 1, posterior.noise_size))
+    if posterior.settle_sampler(*map(networks.tensor, (table.reco[rows], vectors[rows], noise))) >= SMALL_DISPLACEMENT:
+        return False
+    posterior.diffusion = before
+    return True
+
+
 def learn_objects(samples: Sequence[Sample], settings: UnfolderSettings, seed: int) -> tuple[ObjectModel, list[float]]:
     """The model, and its diffusion's loss curve."""
     tables = [read_pairs(sample, settings, [seed, process]) for process, sample in enumerate(samples)]
@@ -121,4 +135,5 @@ def learn_objects(samples: Sequence[Sample], settings: UnfolderSettings, seed: i
     table = replace(table, truth=learn_corrections(networks, table, vectors, settings.preset == "paper", seed))
     reco_grid = Grid.learn(networks.reco.points(table.reco[seen]))
     binning = Binning.learn(networks.truth, networks.reco, reco_grid, axes, table)
-    return ObjectModel(settings, table, networks, binning), curve
+    ambiguous = any(mass_is_ambiguous(kind, table) for kind in space.kinds)
+    return ObjectModel(settings, table, networks, binning, ambiguous and only_polishes(networks, table, vectors)), curve

@@ -122,7 +122,7 @@ class Comparison:
             gap = target - basis.T @ (self._indicators.T @ (weight / weight.sum()).astype(np.float32))
             solution = shrinkage.solve(fisher, weighted @ (gap + spread @ gamma), strengths, rounds)
             change = self._indicators @ (basis @ (solution.theta - gamma)).astype(np.float32)
-            size = np.sqrt(np.cov(change, aweights=abs(weight), ddof=0))
+            size = float(np.sqrt(np.cov(change, aweights=abs(weight), ddof=0)))
             length = min(1, LARGEST_STEP / (size + 1e-12))
             gamma, weight = gamma + length * (solution.theta - gamma), weight * np.exp(length * change)
             strengths, rounds = solution.strengths, 1

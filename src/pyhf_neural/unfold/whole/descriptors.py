@@ -10,7 +10,7 @@ from scipy import linalg, sparse
 
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.events.whole import COUNTED, PT, Content, EventSide
-from pyhf_neural.unfold.whole.observables import describe
+from pyhf_neural.unfold.whole.observables import BALANCE, describe
 
 CODES = 96
 ABSENT = CODES
@@ -118,6 +118,9 @@ class Descriptors:
             count = min(len(filling) - 1, (COARSE if self.loose else FINE)[name.startswith(peaked)])
             table = np.cos(np.pi * np.outer((np.arange(len(filling)) + 0.5) / len(filling), np.arange(1, count + 1)))
             table = (table - filling @ table) / np.sqrt(self.widths[name])
+            # The data can't resolve the true momentum balance, and a fit would misuse it to mimic other differences.
+            if self.loose and self.side.name == "truth" and name.startswith(BALANCE):
+                table[:] = 0
             tables.append(np.pad(table, ((0, CODES + 1 - len(table)), (0, 0))).astype(np.float32))
         return tables
 

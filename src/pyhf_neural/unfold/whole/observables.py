@@ -20,6 +20,7 @@ Columns = dict[str, list[Array]]
 
 # Only the first few leading objects are described in more than their pT, and paired with other collections.
 DETAILED, MOST_PAIRED = 3, 7
+BALANCE = "pT of all objects and"
 
 
 class Momentum(NamedTuple):
@@ -148,7 +149,7 @@ def describe(side: EventSide, leading: dict[str, int], content: Content) -> Colu
         found |= {"mass of all objects": [visible.mass], "pT of all objects": [visible.pt]}
         for name in (name for name in slots if name not in lists):
             missing = slots[name][0].momentum
-            found[f"pT of all objects and {name}"] = [(visible + missing).pt]
+            found[f"{BALANCE} {name}"] = [(visible + missing).pt]
             found[f"mass of all objects and {name}"] = [(visible + missing).mass]
     if len(slots) > 1:
         # A heavy resonance shows in these, whatever it decays to.
