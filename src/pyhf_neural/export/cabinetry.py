@@ -12,7 +12,7 @@ from pyhf_neural.events.histograms import Binning, as_hist, bin_index, make_axis
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.export.root import shifted
 from pyhf_neural.fitting.results import Exclusion, FitResult, Ranking, Scan
-from pyhf_neural.workspace.modifiers import carried, split
+from pyhf_neural.workspace.shapes import carried, split
 
 if TYPE_CHECKING:
     from pyhf_neural.reweight.reweighter import Reweighter

@@ -16,7 +16,6 @@ from pyhf_neural.results.variation import Variation
 from pyhf_neural.workspace.files import as_workspace, editable, named, samples
 from pyhf_neural.workspace.shapes import REACH, carried, histosys, lacks_ratio, mirrored, positive_range, split
 
-__all__ = ["Injection", "add_variation", "attach", "carried", "split"]
 log = logging.getLogger(__name__)
 
 BAND_COVERED = 0.99  # The share of the band's variance that its parameters carry.
