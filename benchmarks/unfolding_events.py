@@ -109,7 +109,7 @@ def scaling():
     common.unfolder("events")
     data, rows = recorded(score.read(DATA / f"events/{FILES[0]}.parquet")), []
     with tempfile.TemporaryDirectory() as folder:
-        for copies in (2, 20):
+        for copies in (1, 10):
             ak.to_parquet(ak.concatenate([data] * copies), path := Path(folder) / "data.parquet")
             arguments = ["unfold", "apply", common.MODELS / "events", path, "-o", Path(folder) / "out.parquet"]
             before = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -35,8 +35,11 @@ from pyhf_neural.unfold.table import NO_PROCESS, Simulation
 
 # The resolution at which log w is tabulated.
 TABLE, CROSSED_TABLE = 1024, 96
-# A fine term is fitted when its histogram's chi2 is this many standard deviations too large without it.
-DEMAND = 4.0
+# A fine term is fitted when its histogram's chi2 is this many standard deviations too large without it. That is
+# little, because the detector hides most of a misfit in the truth, and a needless term stays flat.
+DEMAND = 2.0
+# The histogram is also tested in merged bins, where a broad misfit stands out better.
+MERGED_BINS = (1, 4)
 # Six moments further than this from the training's mean, in their spread, call for a remark.
 FAR_MOMENTS = 4.0
 
@@ -223,9 +226,13 @@ class SplineFitter:
     def _demands_more(self, axis: int, weight: Array, counts: Array) -> bool:
         _, sums, simulated = self._histogram(axis, weight)
         expected = sums * counts.sum() / sums.sum()
-        used = (expected > 5) & (simulated > 5)
-        chi2 = ((counts - expected)[used] ** 2 / (expected + expected**2 / (simulated + 1e-300))[used]).sum()
-        return bool(chi2 > used.sum() + DEMAND * np.sqrt(2 * used.sum()))
+        variance = np.where((expected > 5) & (simulated > 5), expected + expected**2 / (simulated + 1e-300), 0)
+        for merged in MERGED_BINS:
+            gap, spread = (x.reshape(-1, merged).sum(axis=1) for x in ((counts - expected) * (variance > 0), variance))
+            used = spread > 0
+            if (gap[used] ** 2 / spread[used]).sum() > used.sum() + DEMAND * np.sqrt(2 * used.sum()):
+                return True
+        return False
 
     def _fine(self, axis: int, weight: Array, counts: Array) -> Term:
         row, _, simulated = self._histogram(axis, weight)
