@@ -63,6 +63,8 @@ def test_mistakes_end_in_a_message(small_run, tmp_path, cli):
             ("reweight", "apply", model, small_run / "reco.parquet", "-o", tmp_path / "old.parquet"),
             "Unknown branch 'Jet_pt'",
         ),
+        (("reweight", "apply", model, events, "-o", small_run / "signal.root"), "holds other events"),
+        (("reweight", "apply", model, events, "-o", small_run / "reco.parquet"), "holds other events"),
         (("reweight", "apply", events, events, "-o", tmp_path / "x"), "Cannot read"),
         (("unfold", "apply", model, events, "-o", tmp_path / "x"), "not a pyhf-neural unfolder"),
         (("fit", events), "Cannot read"),

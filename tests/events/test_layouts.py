@@ -88,7 +88,9 @@ def test_cartesian(shared):
 
 
 def test_ttree_and_rntuple_twins_get_the_same_factors(shared, reweighter):
-    first, second = (reweighter(shared / f"formats/{name}.root") for name in ("nano_dy", "nano_dy_rntuple"))
+    first, second = (
+        reweighter.extrapolated()(shared / f"formats/{name}.root") for name in ("nano_dy", "nano_dy_rntuple")
+    )
     assert first.std() > 0.01
     np.testing.assert_array_equal(first, second)
 

@@ -4,7 +4,7 @@ import awkward as ak
 import numpy as np
 import pytest
 import yaml
-from helpers import ROOT, expected
+from helpers import ROOT, expected, histogram
 
 import pyhf_neural as pn
 from pyhf_neural.config.analysis import load_analysis
@@ -95,6 +95,18 @@ def test_a_control_region(config, write, run, rng):
     # The bins have 1,300 to 2,900 events after a subtraction of up to 3,300: an error of 4%.
     assert_ratio(workspace, "gen", x, 1.2 * np.exp(0.4 * x - 0.08), 0.04, top)
     assert "carried from the control region" in report
+
+
+def test_a_control_region_needs_the_workspaces_luminosity(config, write, run, rng, tmp_path):
+    x, analysis = control_region(write, rng)
+    jets = histogram(np.histogram(x, EDGES)[0])
+    pn.save_workspace(tmp_path / "mine.json", pn.build_workspace({"SR": {"jets": jets}}, normfactors={"jets": "mu"}))
+    path = config(FLAT | {"control": {"cut": "tag == 0", "subtract": "top"}}, workspace="mine.json", **analysis)
+    content = yaml.safe_load(path.read_text())
+    del content["luminosity"], content["samples"]["signal"]
+    path.write_text(yaml.safe_dump(content))
+    with pytest.raises(pn.UserError, match="needs the same normalisation"):
+        run(path)
 
 
 @pytest.mark.parametrize(("blind", "message"), [(True, "which is blind"), (False, "count twice")])

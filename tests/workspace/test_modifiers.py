@@ -217,3 +217,13 @@ def test_sparse_filled_templates_are_taken_as_they_are(nominal, up):
     np.testing.assert_allclose(expected(workspace, gen=1, mu=0), 500 + up)
     np.testing.assert_allclose(expected(workspace, gen=-1, mu=0), 500 + (2 - hi) * (2 * nominal - up / hi))
     assert workspace.model().config.param_set("gen").suggested_bounds == [(-5, 5)]
+
+
+def test_an_alternative_with_another_normalisation():
+    nominal, varied = histogram([400, 300, 200]), histogram([380, 310, 230])
+    workspace = pn.build_workspace({"SR": {"s": nominal, "b": nominal}}, normfactors={"s": "mu"})
+    variation = pn.Variation(nominal, varied, alternative=4 * varied)
+    options = {"name": "gen", "channel": "SR", "sample": "b"}
+    assert "nonclosure" not in str(pn.add_variation(workspace, variation, effect="shape", **options).modifiers)
+    with pytest.raises(pn.UserError, match="4 times the reweighted yield"):
+        pn.add_variation(workspace, variation, **options)

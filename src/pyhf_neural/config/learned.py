@@ -54,7 +54,8 @@ class LearnedSystematic(LearnedSide, ReweighterSettings):
     control: Control | None = None
     """Learn from the data in a control region, and carry the factors to the other regions."""
     down: LearnedSide | None = None
-    """The `alternative` or `model` for the parameter at -1. Without it, the variation is mirrored."""
+    """The `alternative` or `model` for the parameter at -1. Without it, the variation is mirrored, as far
+    as every yield then stays positive."""
     nominal: Source | None = None
     """Events to train on in place of the sample's own, such as the nominal generator's at particle level."""
     truth: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """Factors and unfolded draws, written piece by piece as Parquet or as a ROOT tree."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,9 +33,24 @@ def _arrow(part: dict[str, Any]) -> pa.Table:
     )
 
 
+def _refuse_an_ntuple(path: Path) -> None:
+    """An earlier output may be replaced, but other events under the same name are a slip that would lose them."""
+    is_ours = True
+    # What can't be read holds nothing to lose.
+    with suppress(OSError, ValueError):
+        if path.suffix.lower() == ".root":
+            with uproot.open({path: None}) as file:
+                is_ours = set(file.keys(cycle=False)) <= {"Factors", "Unfolded"}
+        else:
+            is_ours = (names := pq.read_schema(path).names) == ["factor"] or names[:2] == ["entry", "weight"]
+    if not is_ours:
+        raise UserError(f"{path} holds other events, and would be overwritten. Choose another output, or delete it.")
+
+
 def _write(path: PathLike, tree: str, parts: Iterable[dict[str, Any]]) -> int:
     if Path(path).suffix.lower() not in SUFFIXES:
         raise UserError(f"{path} would be written as Parquet or as a ROOT tree, so it must end in .parquet or .root.")
+    _refuse_an_ntuple(Path(path))
     waiting, rows = iter(parts), 0
     with atomic(path) as partial:
         first = next(waiting)

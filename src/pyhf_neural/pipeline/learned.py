@@ -11,7 +11,7 @@ from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.config.learned import LearnedSide, LearnedSystematic
 from pyhf_neural.config.reweighting import ReweighterSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.events.histograms import Binning
+from pyhf_neural.events.histograms import Binning, yields
 from pyhf_neural.pipeline import inputs
 from pyhf_neural.pipeline.learned_inputs import (
     alternative,
@@ -22,13 +22,16 @@ from pyhf_neural.pipeline.learned_inputs import (
     training_samples,
 )
 from pyhf_neural.pipeline.steps import Steps
-from pyhf_neural.results.variation import load_variations, save_variations
+from pyhf_neural.results.variation import Variation, load_variations, save_variations
 from pyhf_neural.storage import file_name, write_json
 from pyhf_neural.workspace.files import named
 from pyhf_neural.workspace.modifiers import Injection
 
 if TYPE_CHECKING:
     from pyhf_neural.reweight.reweighter import Reweighter
+
+# Any mismatch goes straight into a systematic from data. This allows for yields that were rounded or smoothed.
+SAME_NORMALISATION = 0.02
 
 
 def checks(analysis: Analysis) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -174,6 +177,16 @@ def learn(analysis: Analysis, name: str, side_name: str, side: LearnedSide, step
     return Learned(label, systematic, model, variations, learning.closure(model))
 
 
+def _check_normalised(spec: Json, sample: str, region: str, variation: Variation) -> None:
+    """A ratio to data doesn't cancel the sample's normalisation, as a ratio to another generator does."""
+    own = sum(named(named(spec["channels"], region, "channel")["samples"], sample, "sample")["data"])
+    if abs((filled := yields(variation.nominal).sum()) - own) > SAME_NORMALISATION * abs(own):
+        raise UserError(
+            f"'{sample}' has {own:.4g} events in the workspace's '{region}', but its files give {filled:.4g}. "
+            "Reweighting to data needs the same normalisation: check the luminosity and the sample's scale."
+        )
+
+
 def inject(spec: Json, name: str, systematic: LearnedSystematic, sides: list[Learned]) -> list[Json]:
     """Add a systematic's modifiers to a workspace's dict, and return the record of it."""
     injection = Injection(
@@ -183,6 +196,8 @@ def inject(spec: Json, name: str, systematic: LearnedSystematic, sides: list[Lea
         up, *down = (load_variations(side.variations[category]) for side in sides)
         parameter = "_".join(filter(None, [systematic.parameter or name, category]))
         for region, variation in up.items():
+            if systematic.control:
+                _check_normalised(spec, systematic.sample, region, variation)
             own = f"{parameter}_{region}" if systematic.per_region else parameter
             injection.variation(
                 own, region, variation, down[0][region] if down else None, nonclosure=systematic.nonclosure

@@ -160,6 +160,7 @@ def check_channels(analysis: Analysis, base: Json) -> None:
         if region.bins and len(region.bins) - 1 != bins:
             raise UserError(f"Channel '{name}' has {bins} bins in the workspace, and {len(region.bins) - 1} here.")
     known = [sample["name"] for channel in base["channels"] for sample in channel["samples"]]
+    known += [name for each in analysis.learned.values() if each.control for name in each.control.subtract]
     for name in (name for name in analysis.samples if name not in known):
         raise unknown("sample", name, known, "the workspace")
 

@@ -41,7 +41,8 @@ def summary(files: Json) -> list[Headline]:
     if scan := files.get("scan"):
         rows.append(Headline(poi, _estimate(scan), scan["kind"]))
         if learned := files["impacts"]["groups"].get("DSNN"):
-            rows.append(Headline("Uncertainty from learned systematics", f"{learned:.2g}", scan["kind"]))
+            share = f"{(learned / files['impacts']['total']) ** 2:.0%} of its variance"
+            rows.append(Headline(f"Learned systematics on {poi}", share, scan["kind"]))
     if limit := files.get("limit"):
         title, (_, low, median, high, _) = f"95% CL upper limit on {poi}", limit["expected"]
         rows += [] if limit["observed"] is None else [Headline(title, f"{limit['observed']:.3g}", "observed")]

@@ -1,7 +1,7 @@
 """A template and its reweighted twin."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,21 @@ class Variation(Shown):
         """`varied` without the change in the inclusive cross-section."""
         kept = 0 if self.unaffected is None else self.unaffected
         return kept + (yields(self.varied) - kept) / self.yield_ratio
+
+    @property
+    def closure_ratio(self) -> float:
+        """The reweighted events' total in `alternative`, over that in `varied`."""
+        kept = 0 if self.unaffected is None else self.unaffected.sum()
+        reweighted = yields(self.varied).sum() - kept
+        return float((yields(self.alternative).sum() - kept) / reweighted) if reweighted > 0 else np.inf
+
+    def as_shape(self) -> "Variation":
+        """With `alternative` scaled to the total of `varied`, so that `closure` compares only the shapes."""
+        if self.alternative is None or not 0 < (ratio := self.closure_ratio) < np.inf:
+            return self
+        kept = 0 if self.unaffected is None else self.unaffected
+        sums = [kept + (yields(self.alternative) - kept) / ratio, variances(self.alternative) / ratio**2]
+        return replace(self, alternative=as_hist(self.alternative.axes[0], sums))
 
     def _difference(self) -> tuple[Array, Array]:
         varied, alternative = yields(self.varied), yields(self.alternative)

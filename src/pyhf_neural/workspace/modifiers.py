@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 BAND_COVERED = 0.99  # The share of the band's variance that its parameters carry.
 SAME_YIELDS = 1e-3  # A workspace whose yields differ from the events' by more than this is reported.
+WORST_CLOSURE = 3  # A template whose total is off by this factor is wrong, not uncertain.
 
 
 def _other_types(spec: Json) -> dict[str, str]:
@@ -182,7 +183,13 @@ class Injection:
             no_yield = self.filled and min(each.sum() for each in (target, *templates)) <= 0
             self._add(name, channel, templates[0], None if down is None else templates[1], additive=partial or no_yield)
             for suffix, side in zip(("", "_down"), sides, strict=False) if nonclosure else ():
+                side = side.as_shape() if self.effect == "shape" else side
                 if side.closure is not None and side.nonclosure is not None:
+                    if not 1 / WORST_CLOSURE < side.closure_ratio < WORST_CLOSURE:
+                        raise UserError(
+                            f"the alternative has {side.closure_ratio:.3g} times the reweighted yield. Check its units "
+                            "and normalisation, and that the model was trained on it."
+                        )
                     extra = f"{name}_nonclosure{suffix}_{channel}"
                     self._add_shift(extra, channel, side, side.nonclosure)
                     detail = "closure fails (chi2/ndf {:.1f}/{}, p = {:.2g}), so the excess is a nuisance parameter."
