@@ -294,7 +294,11 @@ def _histograms(events):
         for name, each in observed.items()
     ]
     weights = [np.asarray(events[name])[:, None] for name in events.fields if name.startswith("weight")]
-    weights += [weights[0] * ak.to_numpy(events[name]) for name in events.fields if name.startswith("replicas")]
+    weights += [
+        weights[0] * ak.to_numpy(events[name], allow_missing=False)
+        for name in events.fields
+        if name.startswith("replicas")
+    ]
     return np.hstack(weights, dtype=float).T @ np.hstack(inside)
 
 

@@ -219,13 +219,18 @@ class _Writer:
                 varied = varied - (1 if column == sides[0] else -1) * self.luminosity_uncertainty * nominal
             columns[column] = varied * share
         branches = ak.Array(self.setup.unfolder.model.truth.columns(values))
-        table = ak.to_arrow_table(branches, extensionarray=False).append_column("origin", pa.repeat(origin, len(row)))
+        table = ak.to_arrow_table(branches, extensionarray=False)
+        added = {"origin": pa.repeat(origin, len(row))}
         for name, weight in columns.items():
-            table = table.append_column(name, pa.array(weight.astype(np.float32)))
+            added[name] = pa.array(weight.astype(np.float32))
         for name in REPLICA_SETS:
             rounded = np.ones(len(row) * self.replicas, dtype=np.float32)
             if name in weights.factors:
                 own, place = np.unique(row, return_inverse=True)
                 rounded = (np.round(weights.factors[name][own].astype(np.float32) / ROUNDING) * ROUNDING)[place].ravel()
-            table = table.append_column(f"replicas_{name}", pa.FixedSizeListArray.from_arrays(rounded, self.replicas))
+            kind = pa.list_(pa.field("element", pa.float32(), nullable=False), self.replicas)
+            added[f"replicas_{name}"] = pa.FixedSizeListArray.from_arrays(rounded, type=kind)
+        for name, array in added.items():
+            # A column that may hold nulls would reach the reader as a masked array.
+            table = table.append_column(pa.field(name, array.type, nullable=False), array)
         return table
