@@ -1,11 +1,14 @@
 import json
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import awkward as ak
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from helpers import ROOT
 
 import pyhf_neural as pn
 
@@ -82,3 +85,9 @@ def test_impacts_find_the_dsnn_group(small_run, cli):
 
 def test_every_public_name_exists():
     assert all(callable(getattr(pn, name)) for name in pn.__all__)
+
+
+def test_one_class_name_means_one_thing():
+    sources = (path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"^class ([A-Z]\w*)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == []

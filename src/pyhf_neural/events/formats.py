@@ -17,7 +17,7 @@ import uproot
 from pyhf_neural.errors import UserError, reading, unknown
 from pyhf_neural.events import sources
 from pyhf_neural.events.locations import Location, fingerprint, open_binary
-from pyhf_neural.events.sources import Arrays, Columns, Source, column_name, flatten, in_chunks
+from pyhf_neural.events.sources import Arrays, Columns, EventSource, column_name, flatten, in_chunks
 
 #: ROOT files that stay open. Parsing a NanoAOD tree takes a quarter of a second, and holds some 20 MB.
 OPEN_FILES = 16
@@ -26,7 +26,7 @@ TREE_CLASSES = ["TTree", "TNtuple*", "ROOT::*RNTuple"]
 USUAL_TREES = ("Events", "CollectionTree", "EventData", "Delphes")
 
 
-class StoredSource(Source):
+class StoredSource(EventSource):
     """A source in one file, as the file was when `stamp` was taken."""
 
     def __init__(self, location: Location, stamp: str, tree: str | None = None) -> None:
@@ -191,7 +191,7 @@ def _rntuple_index(ntuple: Any) -> tuple[dict[str, str], list[int]]:
 
 
 @lru_cache(maxsize=4096)
-def _source(location: Location, stamp: str, tree: str | None, preferred: str | None) -> Source:
+def _source(location: Location, stamp: str, tree: str | None, preferred: str | None) -> EventSource:
     suffix = PurePosixPath(str(location).partition("?")[0] if isinstance(location, str) else location).suffix.lower()
     with reading(location):
         if suffix in {".parquet", ".pq", ".parq"}:
@@ -199,5 +199,5 @@ def _source(location: Location, stamp: str, tree: str | None, preferred: str | N
         return NumpyFile(location, stamp) if suffix == ".npy" else RootFile(location, stamp, tree, preferred)
 
 
-def open_file(location: Location, tree: str | None = None, preferred: str | None = None) -> Source:
+def open_file(location: Location, tree: str | None = None, preferred: str | None = None) -> EventSource:
     return _source(location, fingerprint(location), tree, preferred)

@@ -17,7 +17,7 @@ from pyhf_neural.events.expressions.names import find_branch
 from pyhf_neural.events.expressions.syntax import Node
 from pyhf_neural.events.formats import open_file
 from pyhf_neural.events.locations import locate
-from pyhf_neural.events.sources import Arrays, Source, WithFriends
+from pyhf_neural.events.sources import Arrays, EventSource, WithFriends
 
 
 class Factor(Protocol):
@@ -33,7 +33,7 @@ def _is_name(thing: Any) -> bool:
     return isinstance(thing, str | os.PathLike)
 
 
-def open_sources(events: Any, tree: str | None, preferred_tree: str | None) -> list[Source]:
+def open_sources(events: Any, tree: str | None, preferred_tree: str | None) -> list[EventSource]:
     """The sources for a name, a list of names, or arrays. A tree after a colon wins over `tree`."""
     names = [events] if _is_name(events) else events
     if not isinstance(names, list | tuple):
@@ -48,7 +48,7 @@ def open_sources(events: Any, tree: str | None, preferred_tree: str | None) -> l
     return sources
 
 
-def with_friends(sources: list[Source], friends: Any) -> list[Source]:
+def with_friends(sources: list[EventSource], friends: Any) -> list[EventSource]:
     """Pair each file with one file of each friend, in the order of their names."""
     columns = []
     for friend in friends if isinstance(friends, list | tuple) else [friends]:
@@ -79,7 +79,7 @@ class Normalisation:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    sources: Sequence[Source]
+    sources: Sequence[EventSource]
     recorded: bool | None = None
     #: The weight that the user gave, and the one that a layout or a trained model offers.
     given_weight: str | None = None
@@ -94,11 +94,11 @@ class Part:
     head: int | None = None
 
     @property
-    def filled(self) -> Sequence[Source]:
+    def filled(self) -> Sequence[EventSource]:
         """The sources that hold events. An empty file often lacks the branches too."""
         return [source for source in self.sources if source.size] or self.sources[:1]
 
-    def size_of(self, source: Source) -> int:
+    def size_of(self, source: EventSource) -> int:
         return source.size if self.head is None else min(source.size, self.head)
 
     @property
@@ -188,7 +188,7 @@ SKIMMED_FORMATS = {
 }
 
 
-def _unknown_sum(source: Source, reason: str) -> UserError:
+def _unknown_sum(source: EventSource, reason: str) -> UserError:
     return UserError(
         f"{source.name} {reason}. Give 'sum_of_weights', the sum of generator weights before any skim, "
         "so that the cross-section can be shared out."

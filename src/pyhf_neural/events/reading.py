@@ -14,7 +14,7 @@ from pyhf_neural.events.expressions.binding import Substitutions
 from pyhf_neural.events.expressions.evaluation import Evaluator
 from pyhf_neural.events.expressions.names import find_branch
 from pyhf_neural.events.parts import Factor, Normalisation, Part
-from pyhf_neural.events.sources import Piece, Source
+from pyhf_neural.events.sources import EventSource, Piece
 from pyhf_neural.parallel import parallel_map, portable
 
 Result = TypeVar("Result")
@@ -38,7 +38,7 @@ class Treatment:
             scale *= part.normalisation.cross_section / generated_sum(part, part.normalisation)
         return cls(part.cuts, (part.weight, *part.factors), scale, part.substitutions, stride, part.must_be_unweighted)
 
-    def needs(self, source: Source, wanted: Sequence[str]) -> set[str]:
+    def needs(self, source: EventSource, wanted: Sequence[str]) -> set[str]:
         """The branches to read."""
         texts = [*wanted, *self.cuts]
         for factor in self.factors:

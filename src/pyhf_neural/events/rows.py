@@ -23,7 +23,7 @@ MAX_SLOTS = 4096
 
 
 @dataclass(frozen=True)
-class Table:
+class RowArrays:
     """Arrays that share their first axis."""
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Rows(Table):
+class Rows(RowArrays):
     """`key` is unique within a sample, however it is chunked: the entry times MAX_SLOTS, plus an object's place."""
 
     values: Array

@@ -65,12 +65,12 @@ def _from_arrow(column: Any) -> Any:
 class Piece:
     """A range of entries of one source: the unit of work that a cluster receives."""
 
-    source: "Source"
+    source: "EventSource"
     start: int
     stop: int
 
 
-class Source:
+class EventSource:
     """A table of events. It holds no open file, so it can be sent to a worker."""
 
     name: str
@@ -107,7 +107,7 @@ def in_chunks(columns: Columns, size: int) -> Iterator[tuple[int, Columns]]:
         yield high - low, {name: values[low:high] for name, values in columns.items()}
 
 
-class Arrays(Source):
+class Arrays(EventSource):
     """Columns in memory, of which the first row is entry `first`."""
 
     def __init__(self, columns: Columns, size: int, first: int = 0) -> None:
@@ -141,10 +141,10 @@ class Arrays(Source):
         return {name: self.branches[name][start - self.first : stop - self.first] for name in names}
 
 
-class WithFriends(Source):
+class WithFriends(EventSource):
     """A table with more columns from others that hold the same events in the same order."""
 
-    def __init__(self, main: Source, friends: Sequence[Source]) -> None:
+    def __init__(self, main: EventSource, friends: Sequence[EventSource]) -> None:
         self.main, self.friends = main, friends
         self.name, self.size, self.generated = main.name, main.size, main.generated
         self.files = [file for source in (main, *friends) for file in source.files]
@@ -180,7 +180,7 @@ class WithFriends(Source):
             yield size, columns
 
 
-def _joined(source: Source, names: set[str], start: int, stop: int) -> Columns:
+def _joined(source: EventSource, names: set[str], start: int, stop: int) -> Columns:
     chunks = [columns for _, columns in source.read(names, start, stop)]
     return chunks[0] if len(chunks) == 1 else {name: ak.concatenate([c[name] for c in chunks]) for name in names}
 

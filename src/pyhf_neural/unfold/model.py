@@ -10,7 +10,7 @@ import numpy as np
 from pyhf_neural.aliases import Array, Json
 from pyhf_neural.config.unfolding import UnfolderSettings
 from pyhf_neural.errors import UserError
-from pyhf_neural.events.rows import Side, Table
+from pyhf_neural.events.rows import RowArrays, Side
 from pyhf_neural.events.sample import Sample
 from pyhf_neural.events.sides import side_of
 from pyhf_neural.learning.training import across_cores, isolated
@@ -21,7 +21,7 @@ Parts = dict[str, dict[str, Array]]
 
 
 @dataclass(frozen=True)
-class Draws(Table):
+class Draws(RowArrays):
     """Truth for each reco row. Arrays are (rows, draws, ...), and `passes` is the truth selection.
 
     A draw stands for `gain` true rows, which undoes fakes and misses.

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyhf_neural.aliases import Array
 from pyhf_neural.errors import UserError
-from pyhf_neural.events.rows import Table, group_events
+from pyhf_neural.events.rows import RowArrays, group_events
 from pyhf_neural.unfold.noise import uniforms
 
 # Enough to see a 5% failure in a sample of 20,000, while the networks lose little.
@@ -18,7 +18,7 @@ NO_PROCESS = -1
 
 
 @dataclass(frozen=True)
-class Simulation(Table):
+class Simulation(RowArrays):
     """Rows ordered by event. Each is an object, or a whole event, that passes at least one level.
 
     A miss fails `passes_reco`, and its reco means nothing. A fake fails `passes_truth`. A fake event has its real

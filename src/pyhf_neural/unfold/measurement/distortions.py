@@ -15,7 +15,7 @@ from scipy.special import ndtr
 from pyhf_neural.aliases import Array
 from pyhf_neural.events.whole import COUNTED, MASS, PT, EventSide, ordered
 from pyhf_neural.unfold.measurement.setup import Setup
-from pyhf_neural.unfold.measurement.shifts import Piece, Varied
+from pyhf_neural.unfold.measurement.shifts import DrawRequest, Varied
 from pyhf_neural.unfold.measurement.unfamiliar import noise
 from pyhf_neural.unfold.prior import Summary
 
@@ -56,7 +56,7 @@ def _examples(setup: Setup) -> tuple[Array, Array]:
     """
     (seen, rows), prior = setup.thinned.seen, setup.prior
     share = 1 / prior.summary.effective / noise(prior, prior.weights)
-    pieces = [Piece(replace(rows, weight=setup.thinned.weights(prior)[seen]), 0, 0, share)]
+    pieces = [DrawRequest(replace(rows, weight=setup.thinned.weights(prior)[seen]), 0, 0, share)]
     pieces += [setup.data.times(1 - share), *(each.times(share - 1) for each in setup.subtracted.values())]
     strides = [len(piece.rows) // MOST_ROWS + 1 for piece in pieces]
     parts = [(each.rows.values[::step], step * each.weight[::step]) for each, step in zip(pieces, strides, strict=True)]

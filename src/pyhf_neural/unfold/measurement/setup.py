@@ -8,7 +8,7 @@ from pyhf_neural.errors import UserError, about
 from pyhf_neural.results.budget import LUMINOSITY
 from pyhf_neural.results.varied import Background, named_backgrounds
 from pyhf_neural.unfold.measurement.reference import Thinned
-from pyhf_neural.unfold.measurement.shifts import Piece, Variations, Varied
+from pyhf_neural.unfold.measurement.shifts import DrawRequest, Variations, Varied
 
 if TYPE_CHECKING:
     from pyhf_neural.unfold.prior import Prior
@@ -25,8 +25,8 @@ class Setup:
 
     unfolder: "Unfolder"
     backgrounds: dict[str, Background]
-    data: Piece
-    subtracted: dict[str, Piece]
+    data: DrawRequest
+    subtracted: dict[str, DrawRequest]
     prior: "Prior"
     thinned: Thinned
 
@@ -42,13 +42,13 @@ class Setup:
             with about(f"Background '{name}'"):
                 unfolder.check_selection(unfolder.sample(each.events))
                 own = model.reco.read(unfolder.sample(each.events))
-            subtracted[name] = Piece(own, draws, seed + index * SEEDS_PER_SAMPLE)
+            subtracted[name] = DrawRequest(own, draws, seed + index * SEEDS_PER_SAMPLE)
             summary = summary + model.summarise(own.values, -own.weight)
         with about(unfolder.sample(data)):
             prior = model.fit_prior(summary, start=start)
         effective = float(rows.weight.sum() ** 2 / (rows.weight**2).sum())
         thinned = Thinned.of(unfolder.simulation, prior.weights, effective, seed)
-        return cls(unfolder, backgrounds, Piece(rows, draws, seed), subtracted, prior, thinned)
+        return cls(unfolder, backgrounds, DrawRequest(rows, draws, seed), subtracted, prior, thinned)
 
     @property
     def event_weight(self) -> float:

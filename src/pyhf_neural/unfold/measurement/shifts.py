@@ -29,7 +29,7 @@ FEWEST_EFFECTIVE = 100
 REMEMBERED = 5_000_000
 
 
-class Piece(NamedTuple):
+class DrawRequest(NamedTuple):
     """Reco rows, with the number of draws and the seed to unfold them with, and a factor on their weights.
 
     Truth rows have no draws.
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
     seed: int
     factor: float = 1.0
 
-    def times(self, factor: float) -> "Piece":
+    def times(self, factor: float) -> "DrawRequest":
         return self._replace(factor=factor * self.factor)
 
     @property
@@ -53,13 +53,13 @@ class Varied(NamedTuple):
 
     name: str
     kind: str
-    up: list[Piece]
-    down: list[Piece]
+    up: list[DrawRequest]
+    down: list[DrawRequest]
     closing: bool = False
 
 
-def _sides(name: str, kind: str, nominal: Piece, up: Piece, down: Piece | None) -> Varied:
-    def sharing(varied: Piece) -> Piece:
+def _sides(name: str, kind: str, nominal: DrawRequest, up: DrawRequest, down: DrawRequest | None) -> Varied:
+    def sharing(varied: DrawRequest) -> DrawRequest:
         """A change of weights leaves the values as they are, and they need not be unfolded again."""
         same = np.array_equal(varied.rows.key, nominal.rows.key) and (varied.rows.values == nominal.rows.values).all()
         return varied._replace(rows=replace(varied.rows, values=nominal.rows.values)) if same else varied
@@ -74,10 +74,10 @@ class Variations:
 
     unfolder: "Unfolder"
     summary: "Summary"
-    data: Piece
-    backgrounds: Mapping[str, Piece]
+    data: DrawRequest
+    backgrounds: Mapping[str, DrawRequest]
     _reweighted: dict[int, tuple[Any, Simulation, "Prior"]] = field(default_factory=dict)
-    _nominals: dict[tuple[int, float], Piece] = field(default_factory=dict)
+    _nominals: dict[tuple[int, float], DrawRequest] = field(default_factory=dict)
 
     def all(
         self, backgrounds: Mapping[str, Background], detector: Mapping[str, Any], generators: Mapping[str, Any]
@@ -99,9 +99,9 @@ class Variations:
                     )
                     yield _sides(name, "background", whole._replace(draws=high.draws), high, low[0] if low else None)
 
-    def _like(self, nominal: Piece, events: Any) -> Piece:
+    def _like(self, nominal: DrawRequest, events: Any) -> DrawRequest:
         rows = self.unfolder.model.reco.read(self.unfolder.sample(events))
-        return Piece(rows, nominal.draws if len(nominal.rows) < PAIRED_ROWS / 4 else SHIFT_DRAWS, nominal.seed)
+        return DrawRequest(rows, nominal.draws if len(nominal.rows) < PAIRED_ROWS / 4 else SHIFT_DRAWS, nominal.seed)
 
     def _detector(self, name: str, variation: Any) -> Varied:
         if isinstance(variation, tuple):
@@ -120,19 +120,21 @@ class Variations:
     def _generator(self, name: str, events: Any) -> Varied:
         table, prior = self._like_the_data(events)
         true = table.passes_truth
-        truth = Piece(Rows(table.truth[true], prior.weights[true], table.event[true], table.event[true]), 0, 0, -1)
+        truth = DrawRequest(
+            Rows(table.truth[true], prior.weights[true], table.event[true], table.event[true]), 0, 0, -1
+        )
         pieces = [self._reco_piece(table, prior, 1)._replace(draws=self.data.draws), truth]
         return Varied(name, "generator", pieces, [each.times(-1) for each in pieces], closing=True)
 
     def _read(self, events: Any) -> Simulation:
         return self.unfolder.model.read_simulation(self.unfolder.sample(events))
 
-    def _reco_piece(self, table: Simulation, prior: "Prior", share: float) -> Piece:
+    def _reco_piece(self, table: Simulation, prior: "Prior", share: float) -> DrawRequest:
         table = table[table.passes_reco & (uniforms(table.event, 1, self.data.seed + 1)[:, 0] < share)]
         place = np.arange(len(table)) - np.searchsorted(table.event, table.event)
         keys = table.event.astype(np.int64) * MAX_SLOTS + place
         rows = Rows(table.reco, table.weight * prior.factors(table) / share, table.event, keys)
-        return Piece(rows, SHIFT_DRAWS, self.data.seed + 2)
+        return DrawRequest(rows, SHIFT_DRAWS, self.data.seed + 2)
 
     def _like_the_data(self, events: Any) -> tuple[Simulation, "Prior"]:
         """A sample's table, and the prior that the data give it."""
@@ -158,7 +160,7 @@ class Summer:
     `known` are pieces with their tallies, which need not be unfolded again.
     """
 
-    def __init__(self, weighted: Weighted, known: Iterable[tuple[Piece, Tally]]) -> None:
+    def __init__(self, weighted: Weighted, known: Iterable[tuple[DrawRequest, Tally]]) -> None:
         self.weighted, self.counter = weighted, weighted.reference.counter
         self.size = self.counter.truth.binning.shape[1]
         # Each entry holds on to its arrays, so that their id is not used again.
@@ -189,7 +191,7 @@ class Summer:
             {name: shift.mapped(lambda side: side[self.size :]) for name, shift in found.items()},
         )
 
-    def _sum(self, piece: Piece) -> Array:
+    def _sum(self, piece: DrawRequest) -> Array:
         if (key := (id(piece.rows), piece.draws)) not in self.sums:
             total, start = np.zeros(2 * self.size), 0
             for block in self._blocks(piece):
@@ -197,14 +199,14 @@ class Summer:
             self.sums[key] = piece, total
         return self.sums[key][1]
 
-    def _blocks(self, piece: Piece) -> Iterable[Array]:
+    def _blocks(self, piece: DrawRequest) -> Iterable[Array]:
         key, step = (id(piece.rows.values), piece.draws), block_rows(piece.rows.values, piece.draws or 1)
         found = (self._block(piece, piece.rows[start : start + step]) for start in range(0, len(piece.rows), step))
         if key not in self.by_row and 2 * self.size * len(piece.rows) <= REMEMBERED:
             self.by_row[key] = list(found)
         return self.by_row.get(key, found)
 
-    def _block(self, piece: Piece, rows: Rows) -> Array:
+    def _block(self, piece: DrawRequest, rows: Rows) -> Array:
         counter = self.counter
         if not piece.draws:
             true = counter.truth.counts(rows.values, np.ones((len(rows), 1))) @ counter.truth.binning

@@ -23,7 +23,7 @@ from pyhf_neural.results.budget import LUMINOSITY
 from pyhf_neural.storage import atomic
 from pyhf_neural.unfold.measurement.counting import blocks
 from pyhf_neural.unfold.measurement.setup import Setup
-from pyhf_neural.unfold.measurement.shifts import Piece, Varied
+from pyhf_neural.unfold.measurement.shifts import DrawRequest, Varied
 from pyhf_neural.unfold.measurement.unfamiliar import response_modes
 
 if TYPE_CHECKING:
@@ -116,9 +116,9 @@ class _Writer:
     luminosity_uncertainty: float
 
     @cached_property
-    def columns(self) -> dict[str, list[Piece]]:
+    def columns(self) -> dict[str, list[DrawRequest]]:
         """What each column adds to the data. Redoing the result with a source varied takes that source's gain away."""
-        found: dict[str, list[Piece]] = {}
+        found: dict[str, list[DrawRequest]] = {}
         for each in self.varied:
             for side, pieces in (("up", each.up), ("down", each.down)):
                 found.setdefault(f"weight_{each.name}_{side}", []).extend(piece.times(-1) for piece in pieces)
@@ -196,9 +196,9 @@ class _Writer:
                 listed = Rows(values, weight, part.event, setup.thinned.rows[rows])[passes]
                 signed = {column: sign * change[passes] for column, change in changes.items()}
                 chosen = Weights(sign * weight[passes], signed, {name: each[passes] for name, each in factors.items()})
-                yield from self._rows("simulation", Piece(listed, draws, setup.simulation_seed), chosen)
+                yield from self._rows("simulation", DrawRequest(listed, draws, setup.simulation_seed), chosen)
 
-    def _rows(self, origin: str, piece: Piece, weights: Weights) -> Iterator[pa.Table]:
+    def _rows(self, origin: str, piece: DrawRequest, weights: Weights) -> Iterator[pa.Table]:
         model, step = self.setup.unfolder.model, max(1, WRITTEN_DRAWS // max(piece.draws, 1))
         for start in range(0, len(piece.rows), step):
             rows = piece.rows[start : start + step]

@@ -13,7 +13,7 @@ from pyhf_neural.unfold.model import Parts
 from pyhf_neural.unfold.objects.corrections import Odds
 from pyhf_neural.unfold.objects.model import ObjectModel, ObjectNetworks
 from pyhf_neural.unfold.objects.moments import Grid
-from pyhf_neural.unfold.objects.prior import Binning
+from pyhf_neural.unfold.objects.prior import PriorGrids
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.objects.training import find_regularities, learn_corrections, only_polishes, training_vectors
 from pyhf_neural.unfold.quantities import Regularities
@@ -26,7 +26,7 @@ def load_objects(settings: UnfolderSettings, table: Simulation, header: Json, pa
     restore(networks, parts["network"])
     networks.posterior.diffusion = replace(networks.posterior.diffusion, steps=header["sampler_steps"])
     grids = Grid(parts["prior"]["low"], parts["prior"]["high"]), Grid(**parts["grid"])
-    binning = Binning(networks.truth, networks.reco, *grids, header["axes"], parts["prior"]["shapes"])
+    binning = PriorGrids(networks.truth, networks.reco, *grids, header["axes"], parts["prior"]["shapes"])
     return ObjectModel(settings, table, networks.to(device()), binning, header["guide_suffices"])
 
 

@@ -20,7 +20,7 @@ from pyhf_neural.unfold.objects.corrections import Odds, gain, purity
 from pyhf_neural.unfold.objects.moments import Moments
 from pyhf_neural.unfold.objects.networks import FramedPosterior, LogWeight, PaperPosterior
 from pyhf_neural.unfold.objects.pairs import read_pairs
-from pyhf_neural.unfold.objects.prior import Binning, ObjectPrior, SplineFitter
+from pyhf_neural.unfold.objects.prior import ObjectPrior, PriorGrids, SplineFitter
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.prior import Prior, Summary
 from pyhf_neural.unfold.quantities import Regularities
@@ -89,7 +89,7 @@ class ObjectModel(Model):
     settings: UnfolderSettings
     simulation: Simulation
     networks: ObjectNetworks
-    binning: Binning
+    binning: PriorGrids
     guide_suffices: bool = False
     block = BLOCK
 

@@ -62,7 +62,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Binning:
+class PriorGrids:
     """Both levels' coordinates and grids, and the coordinates that the prior depends on.
 
     `shapes` has, for each training process, the spline coefficients that turn the pooled spectrum into its own.
@@ -114,7 +114,7 @@ class ObjectPrior(Prior):
     """`mixing` is each process's factor, and `vector` what the networks are told about the data set."""
 
     summary: Moments
-    binning: Binning
+    binning: PriorGrids
     table: Simulation
     terms: list[Term]
     mixing: Array
@@ -163,7 +163,7 @@ class ObjectPrior(Prior):
 class SplineFitter:
     """One simulation's response, for fitting priors. With `mixed`, each process keeps a response of its own."""
 
-    def __init__(self, binning: Binning, table: Simulation, mixed: int) -> None:
+    def __init__(self, binning: PriorGrids, table: Simulation, mixed: int) -> None:
         self.binning, self.table = binning, table
         rows = table.passes_reco & (table.weight != 0)
         self.truth, self.reco = binning.truth.points(table.truth[rows]), binning.reco.points(table.reco[rows])

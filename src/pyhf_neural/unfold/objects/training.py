@@ -16,7 +16,7 @@ from pyhf_neural.unfold.objects.model import BLOCK, ObjectModel, ObjectNetworks
 from pyhf_neural.unfold.objects.moments import Grid, Moments
 from pyhf_neural.unfold.objects.networks import PROBES, SMALL_DISPLACEMENT, Examples, FramedPosterior
 from pyhf_neural.unfold.objects.pairs import read_pairs
-from pyhf_neural.unfold.objects.prior import Binning, mass_is_ambiguous
+from pyhf_neural.unfold.objects.prior import PriorGrids, mass_is_ambiguous
 from pyhf_neural.unfold.objects.space import Space
 from pyhf_neural.unfold.objects.splines import ROWS
 from pyhf_neural.unfold.quantities import Regularities, refuse_placeholder
@@ -134,6 +134,6 @@ def learn_objects(samples: Sequence[Sample], settings: UnfolderSettings, seed: i
     curve = networks.posterior.learn(examples, settings.steps, torch.Generator(device()).manual_seed(seed))
     table = replace(table, truth=learn_corrections(networks, table, vectors, settings.preset == "paper", seed))
     reco_grid = Grid.learn(networks.reco.points(table.reco[seen]))
-    binning = Binning.learn(networks.truth, networks.reco, reco_grid, axes, table)
+    binning = PriorGrids.learn(networks.truth, networks.reco, reco_grid, axes, table)
     ambiguous = any(mass_is_ambiguous(kind, table) for kind in space.kinds)
     return ObjectModel(settings, table, networks, binning, ambiguous and only_polishes(networks, table, vectors)), curve

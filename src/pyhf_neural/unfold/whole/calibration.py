@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from pyhf_neural.aliases import Array
-from pyhf_neural.events.rows import Table
+from pyhf_neural.events.rows import RowArrays
 from pyhf_neural.unfold.model import shares
 from pyhf_neural.unfold.table import Simulation
 from pyhf_neural.unfold.whole.descriptors import CODES, Descriptors
@@ -45,7 +45,7 @@ MOST_STEPS, LARGEST_STEP, SETTLED = 5, 0.3, 0.05
 
 
 @dataclass(frozen=True)
-class Traits(Table):
+class Traits(RowArrays):
     """What is needed to weigh draws, as (events, draws, ...): their loose and fiducial codes, each process's
     probability, and the gain, which is 0 outside the truth selection."""
 
@@ -68,7 +68,7 @@ def uncalibrated(prior: EventPrior, traits: Traits, group: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TruthAndDraws:
     """Simulated events' fiducial truth beside their own draws. `true` and `drawn` are weights, with `true` adding up
     to 1. `seen` marks the events that have draws, and `draws` is (those events, draws, columns)."""
 
@@ -138,7 +138,7 @@ def polish(descriptors: Descriptors, table: Simulation, codes: Array, traits: Tr
     """
     weight = table.weight * ~table.held_out / (table.weight @ (table.passes_truth & ~table.held_out))
     drawn = weight[table.passes_reco, None] * traits.gain / GROUP
-    comparison = Comparison(descriptors, codes, weight * table.passes_truth, table.passes_reco, traits.codes, drawn)
+    comparison = TruthAndDraws(descriptors, codes, weight * table.passes_truth, table.passes_reco, traits.codes, drawn)
     if sharp := list(compress(descriptors.edges, comparison.out_of_reach)):
         log.warning(
             "The simulated truth is sharper than the draws in: %s. Take these from a spectrum, which corrects for "
@@ -160,5 +160,5 @@ def calibrate(prior: EventPrior, traits: Traits, group: int) -> Array:
     simulated = weight[seen].sum() / true.sum() / (shares_of_all @ table.passes_reco)
     trust = 1 / (1 + YIELD_EVENTS * (shares_of_all @ shares_of_all) / shares_of_all.sum() ** 2)
     codes, descriptors = prior.coded.fiducial[rows], prior.vocabulary.fiducial
-    comparison = Comparison(descriptors, codes, true / true.sum(), seen, traits.codes, drawn)
+    comparison = TruthAndDraws(descriptors, codes, true / true.sum(), seen, traits.codes, drawn)
     return comparison.correction(simulated**trust * drawn.sum() ** (1 - trust))

@@ -18,7 +18,7 @@ from pyhf_neural.unfold.prior import Prior, Summary
 from pyhf_neural.unfold.table import NO_PROCESS, Simulation
 from pyhf_neural.unfold.whole.composition import Composition
 from pyhf_neural.unfold.whole.descriptors import Descriptors
-from pyhf_neural.unfold.whole.shrinkage import Shrinkage, Solution, inverse
+from pyhf_neural.unfold.whole.shrinkage import Shrinkage, ShrunkFit, inverse
 
 # The expected size of an observable's smooth and fine waves in log w, and of a process's log factor.
 WAVE_WIDTHS, PROCESS_WIDTH, FIRMNESS = (0.03, 0.01), 1.5, 1.0
@@ -114,7 +114,7 @@ class EventPrior(Prior):
     vocabulary: Vocabulary
     table: Simulation
     coded: Coded
-    solution: Solution
+    solution: ShrunkFit
     match: MeanMatch
     centres: tuple[Array, Array]
     log_scale: float
@@ -231,7 +231,7 @@ class MomentFitter:
                 return theta + length * step, length * size
         return theta, 0.0
 
-    def fit(self, summary: Means, start: Solution | None) -> EventPrior:
+    def fit(self, summary: Means, start: ShrunkFit | None) -> EventPrior:
         shrinkage, target = self.vocabulary.shrinkage, summary.waves / summary.total
         theta = np.zeros(len(shrinkage.group)) if start is None else start.theta
         strengths = shrinkage.first_strengths if start is None else start.strengths

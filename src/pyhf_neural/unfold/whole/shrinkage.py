@@ -18,7 +18,7 @@ SMOOTH_WAVES = 3
 FALL = 1.0
 
 
-class Solution(NamedTuple):
+class ShrunkFit(NamedTuple):
     """`covariance` is the inverse of the Hessian, and `freedom` the effective number of coefficients."""
 
     theta: Array
@@ -53,14 +53,14 @@ class Shrinkage:
     def penalty(self, strengths: Array) -> Array:
         return strengths[self.group] / self.amplitude**2
 
-    def solve(self, fisher: Array, score: Array, strengths: Array, rounds: int) -> Solution:
+    def solve(self, fisher: Array, score: Array, strengths: Array, rounds: int) -> ShrunkFit:
         """With J^T C^-1 J and J^T C^-1 y. The strengths are updated `rounds` times."""
         while True:
             penalty = self.penalty(strengths)
             covariance = inverse(fisher + np.diag(penalty))
             theta, measured = covariance @ score, 1 - penalty * covariance.diagonal()
             if not rounds:
-                return Solution(theta, covariance, strengths, measured.sum())
+                return ShrunkFit(theta, covariance, strengths, measured.sum())
             freedom, size = (
                 np.bincount(self.group, x, len(strengths)) for x in (measured, (theta / self.amplitude) ** 2)
             )
