@@ -48,6 +48,12 @@ def test_a_normsys_given_as_a_fraction(search):
         search.run()
 
 
+def test_a_poor_fit_is_said_beside_the_result(search):
+    assert "does not fit" not in str(search.run())
+    search.analysis["samples"]["background"]["scale"] = 0.15
+    assert "does not fit" in str(search.run())
+
+
 def test_a_friend_tree(search):
     with uproot.recreate(search.folder / "sf.root") as file:
         file["Factors"] = {"factor": (factor := np.linspace(0.5, 1.5, 10_000))}

@@ -37,7 +37,7 @@ class Luminosity(Settings):
     """The long form of `luminosity`."""
 
     value: PositiveFloat | None = None
-    """The integrated luminosity. With `eras`, it is their sum."""
+    """The integrated luminosity in 1/pb. With `eras`, it is their sum."""
     uncertainty: float = Field(default=0.0, ge=0, lt=1)
     """Its relative uncertainty."""
 
@@ -46,11 +46,12 @@ class Analysis(Settings):
     """The top level of an analysis file."""
 
     luminosity: PositiveFloat = 1.0
-    """Multiplies every simulated weight. Write `{value: 140000, uncertainty: 0.0083}` to give its uncertainty too."""
+    """The integrated luminosity in 1/pb, which multiplies every simulated weight, and gives cross-sections in pb.
+    Write `{value: 140000, uncertainty: 0.0083}` to give its uncertainty too."""
     luminosity_uncertainty: float = Field(default=0.0, ge=0, lt=1)
     """The luminosity's relative uncertainty, which becomes a `lumi` modifier."""
     eras: dict[str, PositiveFloat] = {}
-    """The luminosity of each era, such as `{2017: 41500, 2018: 59800}`, for sources that name an `era`."""
+    """The luminosity of each era in 1/pb, such as `{2017: 41500, 2018: 59800}`, for sources that name an `era`."""
     seed: int = Field(default=0, ge=0, lt=2**31)
     """On one machine, the same seed gives the same result."""
     layout: str | None = None

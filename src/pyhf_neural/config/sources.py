@@ -72,7 +72,7 @@ class Source(Settings):
     scale: PositiveFloat = 1.0
     """A number that multiplies every weight."""
     cross_section: PositiveFloat | None = None
-    """The cross-section that all generated events share, in the inverse unit of the luminosity."""
+    """The cross-section that all generated events share, in pb."""
     sum_of_weights: PositiveFloat | None = None
     """The sum of generator weights over all generated events, for skimmed files that don't record it."""
     generator_weight: str | None = None

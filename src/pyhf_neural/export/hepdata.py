@@ -1,5 +1,6 @@
 """A HEPData submission: cross-sections, signed shifts, covariances, and the files to test a new prediction."""
 
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir
@@ -16,6 +17,8 @@ from pyhf_neural.errors import optional
 from pyhf_neural.results.spectrum import Spectrum
 from pyhf_neural.storage import file_name, write_bytes
 from pyhf_neural.workspace.files import load_workspace, save_workspace
+
+log = logging.getLogger(__name__)
 
 DIGITS = 10
 # HEPData takes 10 MB a table, and an entry of a matrix needs up to 70 bytes.
@@ -66,6 +69,8 @@ def write_hepdata(spectrum: Spectrum, path: PathLike, *, workspace: Any = None, 
         submission.create_files("submission")
         archive = Path("submission.tar.gz").read_bytes()
     write_bytes(path, archive)
+    if failed := [name for name, check in spectrum.validation.items() if not check["passed"]]:
+        log.warning("These spectra failed the checks %s. Understand why before you submit them.", failed)
 
 
 def _summary(spectrum: Spectrum) -> str:

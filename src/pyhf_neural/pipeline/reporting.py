@@ -7,14 +7,14 @@ from pyhf_neural.config.analysis import Analysis
 from pyhf_neural.display import Table
 from pyhf_neural.pipeline.learned import Learned
 from pyhf_neural.pipeline.learned_report import report_learned
-from pyhf_neural.pipeline.summary import summary
+from pyhf_neural.pipeline.summary import POOR_FIT, summary
 from pyhf_neural.pipeline.unfolding_report import report_spectrum
 from pyhf_neural.report import fit_plots, fit_tables, limit_plots, region_plots
 from pyhf_neural.report.page import Page
 from pyhf_neural.storage import read_json
 
-# The conventional points at which a review asks for an explanation.
-POOR_FIT, LARGE_PULL = 0.01, 3.0
+# The conventional pull above which a review asks for an explanation.
+LARGE_PULL = 3.0
 
 
 def _verdict(page: Page, files: Json) -> None:

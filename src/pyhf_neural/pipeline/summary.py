@@ -6,6 +6,9 @@ from pyhf_neural.aliases import Json
 from pyhf_neural.display import PlusMinus, decimals
 from pyhf_neural.results.spectrum import Spectrum
 
+# The conventional p-value below which a review asks for an explanation.
+POOR_FIT = 0.01
+
 
 class Headline(NamedTuple):
     """`data` says whether the value is observed or expected."""
@@ -43,6 +46,8 @@ def summary(files: Json) -> list[Headline]:
         if learned := files["impacts"]["groups"].get("DSNN"):
             share = f"{(learned / files['impacts']['total']) ** 2:.0%} of its variance"
             rows.append(Headline(f"Learned systematics on {poi}", share, scan["kind"]))
+    if (p_value := files["fit"]["goodness_of_fit"]["p_value"]) is not None and p_value <= POOR_FIT:
+        rows.append(Headline("The model does not fit the data", f"p = {p_value:.2g}", "observed"))
     if limit := files.get("limit"):
         title, (_, low, median, high, _) = f"95% CL upper limit on {poi}", limit["expected"]
         rows += [] if limit["observed"] is None else [Headline(title, f"{limit['observed']:.3g}", "observed")]

@@ -120,9 +120,8 @@ class Variations:
     def _generator(self, name: str, events: Any) -> Varied:
         table, prior = self._like_the_data(events)
         true = table.passes_truth
-        truth = DrawRequest(
-            Rows(table.truth[true], prior.weights[true], table.event[true], table.event[true]), 0, 0, -1
-        )
+        rows = Rows(table.truth[true], prior.weights[true], table.event[true], table.event[true])
+        truth = DrawRequest(rows, 0, 0, -1)
         pieces = [self._reco_piece(table, prior, 1)._replace(draws=self.data.draws), truth]
         return Varied(name, "generator", pieces, [each.times(-1) for each in pieces], closing=True)
 
