@@ -46,3 +46,8 @@ def test_example_at_plus_one_is_the_reweighted_template(example_run):
 def test_committed_workspaces_fit(name):
     result = pn.fit(ROOT / f"workspaces/{name}.json")
     assert result[result.poi].value == pytest.approx(1, abs=2 * result[result.poi].uncertainty)
+
+
+def test_the_committed_search_finds_no_signal():
+    mu = pn.fit(ROOT / "workspaces/zprime_search.json")["mu"]
+    assert mu.value == pytest.approx(0, abs=2 * mu.uncertainty)

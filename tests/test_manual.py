@@ -29,6 +29,8 @@ def test_page(page, cli, monkeypatch, request, tmp_path):
     run_page(page, cli)
 
 
+# hepdata-validator leaves files open.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("module", MODULES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_docstring_examples(module, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
