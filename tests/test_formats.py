@@ -44,7 +44,7 @@ def test_newer_version_is_refused(name, tmp_path):
     else:
         with safetensors.safe_open(FIXTURES / name, "numpy") as file:
             header = json.loads(file.metadata()["header"]) | {"format_version": 99}
-        safetensors.numpy.save_file({}, tmp_path / name, {"header": json.dumps(header)})
+        safetensors.numpy.save_file({"a": np.zeros(1)}, tmp_path / name, {"header": json.dumps(header)})
     with pytest.raises(pn.UserError, match="format version 99.*Upgrade"):
         LOADERS[name](tmp_path / name)
 
