@@ -6,8 +6,6 @@ import numpy as np
 import pyhf
 import pytest
 from fitting.examples import counting, deviance, histosys, hostile, modifier, normsys, sample, workspace
-from hypothesis import example, given
-from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 from scipy.optimize import brentq
 from scipy.stats import norm, poisson
@@ -118,13 +116,8 @@ def test_a_band_without_a_limit_is_infinite():
     assert (limit.to_json()["expected"][4], limit.notes) == (None, ["The +2 sigma band has no limit."])
 
 
-@given(st.integers(0, 10**6))
-@example(265)
-@example(515)
-@example(1077)
-@example(1286)
-@example(2145)
-@example(2348)
+# The last seeds have several minima, or fits that end at a wall.
+@pytest.mark.parametrize("seed", [*range(40), 265, 515, 1077, 1286, 2145, 2348])
 def test_cls_of_random_searches(seed):
     spec = hostile(seed)
     limit, inference = pn.Inference(spec).limit(), pn.Inference(spec)

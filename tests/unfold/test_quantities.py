@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pyhf_neural import UserError
@@ -13,6 +13,7 @@ from pyhf_neural.unfold.whole.shrinkage import Shrinkage
 
 
 @given(st.integers(0, 1000), st.floats(0.01, 100), st.floats(-50, 50))
+@example(0, 1.0, 5e-324)
 def test_spreading_and_restoring_gives_the_values_back(seed, step, origin):
     rng = np.random.default_rng(seed)
     x, y = rng.lognormal(0, 1, 2000), rng.normal(0, 1, 2000)

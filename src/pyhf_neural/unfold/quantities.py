@@ -111,7 +111,7 @@ class Regularities:
         """Each discrete or tied value moves to a random place among those that `restore` takes back to it."""
         values = values.copy()
         for column in self.ties:
-            size = np.where(values[:, column] == 0, 1, values[:, column])
+            size = np.where(abs(values[:, column]) < np.finfo(np.float32).tiny, 1, values[:, column])
             values[:, column] += TIE_BLUR * size * rng.standard_normal(len(values))
         for column, levels in self.levels.items():
             if column not in self.ties:
