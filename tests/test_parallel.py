@@ -2,11 +2,14 @@ import subprocess
 import sys
 import threading
 
+import awkward as ak
 import hist
 import numpy as np
 import pytest
+import toy_events
 import toys
 from distributed import Client, Event, WorkerPlugin
+from helpers import ROOT
 
 import pyhf_neural as pn
 from pyhf_neural.events import sources
@@ -41,6 +44,20 @@ def test_same_results_on_a_cluster(client, reweighter, unfolder, samples, rng, m
         for found, wanted in zip(everything(), alone, strict=True):
             # Only the order of sums may differ, and the networks are in single precision: 100 roundings of 1e-7.
             np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+def test_whole_events_on_a_cluster(client, rng, monkeypatch):
+    monkeypatch.setattr(sources, "CHUNK", 500)
+    unfolder, data = (
+        pn.Unfolder.load(ROOT / "tests/fixtures/v2/unfolder_events.safetensors"),
+        toy_events.events(1600, rng),
+    )
+    alone = unfolder.unfold(data, draws=4)
+    with pn.cluster(client.scheduler.address):
+        spread = unfolder.unfold(data, draws=4)
+    # As above, only the order of sums may differ.
+    np.testing.assert_allclose(spread["weight"], alone["weight"], rtol=1e-5)
+    np.testing.assert_allclose(ak.flatten(spread["GenJet_pt"]), ak.flatten(alone["GenJet_pt"]), rtol=1e-5)
 
 
 def test_histograms_survive_a_killed_worker(client, reweighter, samples, monkeypatch, tmp_path):
